@@ -1,0 +1,1 @@
+"""The private implementation of `numba_gelu_sum`."""

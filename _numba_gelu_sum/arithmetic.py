@@ -1,0 +1,170 @@
+"""Scalar building blocks in portable Numba. The CUDA back end overrides some with PTX.
+
+Elements travel as *words*: signed integers whose low bits are the element's. Numba has no
+half types on the CPU, and one representation serves every dtype.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from numba import types
+from numba.extending import intrinsic
+
+from .layout import accumulator
+from .private import NO_RUNTIME
+
+Function = Callable[..., Any]
+WORD = {"float16": np.int16, "bfloat16": np.int16, "float32": np.int32, "float64": np.int64}
+# "contract" allows fused multiply-add and nothing else: inf and NaN keep their meaning.
+CPU_OPTIONS: dict[str, Any] = {"fastmath": {"contract"}, "error_model": "numpy", **NO_RUNTIME}
+
+
+@intrinsic
+def bitcast(typing: Any, value: Any) -> Any:
+    """A float as the integer with the same bits, or the reverse."""
+    family = "int" if isinstance(value, types.Float) else "float"
+    result = getattr(types, f"{family}{value.bitwidth}")
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(args[0], context.get_value_type(result))
+
+    return result(value), generate
+
+
+class Arithmetic:
+    """Makes compiled functions on `real`, the type in which elements of `dtype` are added up."""
+
+    def __init__(self, dtype: str) -> None:
+        self.dtype = dtype
+        self.real: Any = getattr(np, accumulator(dtype))
+
+    def jit(self, function: Function) -> Function:
+        inner = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+        compiled: Function = numba.jit(function, **inner, **CPU_OPTIONS)
+        return compiled
+
+    def at_most(self) -> Function:
+        """min(value, limit); NaN stays NaN."""
+        return self.jit(lambda value, limit: limit if value > limit else value)
+
+    def at_least(self) -> Function:
+        """max(value, limit); NaN becomes the limit."""
+        return self.jit(lambda value, limit: value if value > limit else limit)
+
+    def reciprocal(self) -> Function:
+        one = self.real(1)
+        return self.jit(lambda value: one / value)
+
+    def polynomial(self, lowest_first: tuple[float, ...]) -> Function:
+        coefficients = tuple(self.real(c) for c in reversed(lowest_first))
+
+        def horner(t: Any) -> Any:
+            value = coefficients[0]
+            for i in range(1, len(coefficients)):
+                value = value * t + coefficients[i]
+            return value
+
+        return self.jit(horner)
+
+    def exp2(self) -> Function:
+        """2**p for p <= 0, and exactly 0 below the smallest normal number."""
+        real, word = self.real, WORD[accumulator(self.dtype)]
+        fraction_bits, bias = np.finfo(real).nmant, np.finfo(real).maxexp - 1
+        degree = 6 if real is np.float32 else 12
+        series = self.polynomial(
+            tuple(math.log(2) ** k / math.factorial(k) for k in range(degree + 1))
+        )
+        # Adding this rounds to an integer and leaves it, biased, in the low bits.
+        rounder = real(1.5 * 2**fraction_bits + bias)
+        lowest, zero = real(1 - bias), real(0)
+
+        def exp2(p: Any) -> Any:
+            rounded = p + rounder
+            power = bitcast(word(bitcast(rounded) << fraction_bits))
+            return series(p - (rounded - rounder)) * (zero if p < lowest else power)
+
+        return self.jit(exp2)
+
+    def carry(self) -> Function:
+        """(total, recent) -> the same sum, with all that fits moved into total.
+
+        Calling it every few terms is compensated summation: the error stops growing with the
+        length. Once total is inf the remainder would be NaN, and is replaced to keep the inf.
+        """
+        at_least, lowest = self.at_least(), np.finfo(self.real).min
+
+        def carry(total: Any, recent: Any) -> Any:
+            moved = total + recent
+            return moved, at_least(recent - (moved - total), lowest)
+
+        return self.jit(carry)
+
+    def decoder(self, dtype: str) -> Function:
+        """A word of `dtype` -> real."""
+        real, word = self.real, WORD[dtype]
+        if dtype == "float16":
+            decode = self.float16_decoder()
+            return self.jit(lambda bits: real(decode(bits)))
+        if dtype == "bfloat16":
+            return self.jit(lambda bits: real(bitcast(np.int32(bits << 16))))
+        return self.jit(lambda bits: real(bitcast(word(bits))))
+
+    def encoder(self, dtype: str) -> Function:
+        """real -> a word of `dtype`, rounded once, to nearest even."""
+        if dtype in ("float32", "float64"):
+            target = getattr(np, dtype)
+            return self.jit(lambda value: bitcast(target(value)))
+        encode = self.half_encoder(dtype)
+        if self.real is np.float32:
+            return encode
+        to_float32 = self.jit(_round_to_odd)
+        return self.jit(lambda value: encode(to_float32(value)))
+
+    def float16_decoder(self) -> Function:
+        return self.jit(_decode_float16)
+
+    def half_encoder(self, dtype: str) -> Function:
+        return self.jit(_encode_float16 if dtype == "float16" else _encode_bfloat16)
+
+
+_REBIAS = (127 - 15) << 23  # between the exponent fields of float32 and float16
+
+
+def _decode_float16(bits: Any) -> Any:
+    magnitude = np.int32(bits & 0x7FFF)
+    if magnitude < 0x0400:  # subnormal
+        widened = bitcast(np.float32(magnitude) * np.float32(2**-24))
+    elif magnitude < 0x7C00:
+        widened = np.int32((magnitude << 13) + _REBIAS)
+    else:  # inf or NaN
+        widened = np.int32((magnitude << 13) + 2 * _REBIAS)
+    return bitcast(np.int32(widened | (bits & 0x8000) << 16))
+
+
+def _encode_float16(value: Any) -> Any:
+    magnitude = abs(value)
+    bits = bitcast(magnitude)
+    if magnitude < np.float32(2**-14):  # subnormal: the addition rounds to a multiple of 2**-24
+        narrowed = np.int32(bitcast(magnitude + np.float32(0.5)) & 0x7FF)
+    elif magnitude < np.float32(65520):
+        narrowed = np.int32(np.int32(bits - _REBIAS + 0xFFF + (bits >> 13 & 1)) >> 13)
+    else:
+        narrowed = np.int32(0x7C00 if value == value else 0x7E00)
+    return np.int32(narrowed | bitcast(value) >> 16 & 0x8000)
+
+
+def _encode_bfloat16(value: Any) -> Any:
+    bits = bitcast(value)
+    rounded = np.int32(np.int32(bits + 0x7FFF + (bits >> 16 & 1)) >> 16 & 0xFFFF)
+    return rounded if value == value else np.int32(0x7FC0)
+
+
+def _round_to_odd(value: Any) -> Any:
+    """float64 -> float32 in a way that a second, coarser rounding cannot tell from the first."""
+    nearest = np.float32(value)
+    if nearest == value or value != value:
+        return nearest
+    return bitcast(np.int32((bitcast(nearest) - (abs(nearest) > abs(value))) | 1))

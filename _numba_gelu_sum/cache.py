@@ -1,0 +1,76 @@
+"""Compiled code, kept on disk for the next process. Every entry is disposable."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import sys
+import threading
+import uuid
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+# Held while compiling or loading. A fork waits for it, so no child inherits a compiler that
+# another thread left half way.
+lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+    )
+
+
+def fetch(key: object, build: Callable[[], bytes]) -> bytes:
+    """What `build` returns. `repr(key)` must name the kernel and the hardware."""
+    name = hashlib.sha256(repr((_SOURCES, _toolchain(), key)).encode()).hexdigest()
+    path = _folder() / name
+    with contextlib.suppress(OSError):
+        entry = path.read_bytes()
+        if entry[:_DIGEST_BYTES] == _checksum(name, entry[_DIGEST_BYTES:]):
+            return entry[_DIGEST_BYTES:]
+    code = build()
+    _store(path, _checksum(name, code) + code)
+    return code
+
+
+def _checksum(name: str, code: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + code).digest()
+
+
+def _store(path: Path, entry: bytes) -> None:
+    # The rename is atomic, so a reader sees a whole entry or none.
+    draft = path.with_suffix(f".{uuid.uuid4().hex}")
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        draft.write_bytes(entry)
+        draft.replace(path)
+    except OSError:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def _folder() -> Path:
+    if chosen := os.environ.get("NUMBA_GELU_SUM_CACHE_DIR"):
+        return Path(chosen)
+    base = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME")
+    return Path(base or os.path.expanduser("~/.cache"), "numba_gelu_sum")
+
+
+@functools.cache
+def _toolchain() -> tuple[object, ...]:
+    settings = sorted(
+        item for item in os.environ.items() if item[0].startswith("NUMBA_") and "CACHE" not in item[0]
+    )
+    versions = [metadata.version(name) for name in ("numba", "llvmlite", "numpy")]
+    return sys.version, versions, settings
+
+
+def _hash_sources() -> str:
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+    # Without the sources (a frozen application) a change cannot be seen, so nothing is reused.
+    return hashlib.sha256(sources).hexdigest() if sources else uuid.uuid4().hex
+
+
+_SOURCES = _hash_sources()

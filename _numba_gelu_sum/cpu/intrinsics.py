@@ -1,0 +1,55 @@
+"""Raw memory and one atomic: what the CPU kernels need and Numba's language lacks."""
+
+from typing import Any
+
+import numba
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from ..arithmetic import Function
+
+
+def pointer_to(element: Any) -> Function:
+    """address -> a pointer that can be indexed."""
+    return _from_address(types.CPointer(numba.from_dtype(element)))
+
+
+def record_at(record: Any) -> Function:
+    """address -> the NumPy record there."""
+    return _from_address(numba.from_dtype(record))
+
+
+def _from_address(result: Any) -> Function:
+    @intrinsic
+    def at(typing: Any, address: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return builder.inttoptr(args[0], context.get_value_type(result))
+
+        return result(types.int64), generate
+
+    return at
+
+
+def stack_buffer(element: Any, length: int) -> Function:
+    """() -> a pointer to `length` elements on the stack."""
+    scalar = numba.from_dtype(element)
+
+    @intrinsic
+    def allocate(typing: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            buffer = cgutils.alloca_once(builder, context.get_value_type(scalar), size=length)
+            buffer.align = 64
+            return buffer
+
+        return types.CPointer(scalar)(), generate
+
+    return allocate
+
+
+@intrinsic
+def fetch_add(typing: Any, counter: Any, amount: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.atomic_rmw("add", args[0], args[1], "monotonic")
+
+    return types.int64(counter, types.int64), generate

@@ -1,0 +1,100 @@
+"""The few things asked of the CUDA driver: devices, contexts, modules and stream order."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from cuda.bindings import driver
+
+LEGACY_STREAM = 1
+
+
+def checked(returned: tuple[Any, ...]) -> Any:
+    status, *values = returned
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise RuntimeError(f"the CUDA driver failed with {driver.CUresult(status).name}")
+    return values[0] if values else None
+
+
+class Device:
+    def __init__(self, index: int) -> None:
+        checked(driver.cuInit(0))
+        handle = checked(driver.cuDeviceGet(index))
+
+        def attribute(name: str) -> int:
+            which = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return int(checked(driver.cuDeviceGetAttribute(which, handle)))
+
+        self.index = index
+        self.capability = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
+        self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
+        self._context = checked(driver.cuDevicePrimaryCtxRetain(handle))
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """Use the context that PyTorch, CuPy and Numba share, and leave the thread as found."""
+        checked(driver.cuCtxPushCurrent(self._context))
+        try:
+            yield
+        finally:
+            driver.cuCtxPopCurrent()
+
+    def load(self, name: bytes, cubin: bytes) -> int:
+        """A function's handle. Its module is never unloaded: a captured graph may still use it."""
+        with self.current():
+            module = checked(driver.cuModuleLoadData(cubin))
+            return int(checked(driver.cuModuleGetFunction(module, name)))
+
+
+@functools.cache
+def device(index: int) -> Device:
+    return Device(index)
+
+
+def launch_address() -> int:
+    return int(checked(driver.cuGetProcAddress(b"cuLaunchKernelEx", 12000, 0)))
+
+
+def owner(pointer: int) -> int | None:
+    """The index of the GPU that owns an address, if any does."""
+    checked(driver.cuInit(0))
+    ordinal = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    status, index = driver.cuPointerGetAttribute(ordinal, pointer)
+    return int(index) if status == driver.CUresult.CUDA_SUCCESS else None
+
+
+def current_index() -> int:
+    checked(driver.cuInit(0))
+    status, handle = driver.cuCtxGetDevice()
+    return int(handle) if status == driver.CUresult.CUDA_SUCCESS else 0
+
+
+def record(stream: int) -> Any:
+    """An event after all that is queued on a stream of the current context."""
+    flags = driver.CUevent_flags
+    event = checked(driver.cuEventCreate(flags.CU_EVENT_DISABLE_TIMING | flags.CU_EVENT_BLOCKING_SYNC))
+    checked(driver.cuEventRecord(event, stream))
+    return event
+
+
+def order(earlier: int, later: int) -> None:
+    """Make what is queued on `later` from now on wait for what `earlier` holds now."""
+    if earlier != later:
+        event = record(earlier)
+        try:
+            checked(driver.cuStreamWaitEvent(later, event, 0))
+        finally:
+            driver.cuEventDestroy(event)
+
+
+def await_event(event: Any) -> None:
+    """Block a background thread until an event, without upsetting a capture in another."""
+    driver.cuThreadExchangeStreamCaptureMode(driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+    driver.cuEventSynchronize(event)
+    driver.cuEventDestroy(event)
+
+
+def is_capturing(stream: int) -> bool:
+    status = checked(driver.cuStreamIsCapturing(stream))
+    return bool(status != driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE)

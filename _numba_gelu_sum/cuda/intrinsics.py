@@ -1,0 +1,236 @@
+"""Everything that speaks PTX or LLVM: the file to port when Numba's extension API changes."""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import cuda, types
+from numba.cuda.extending import intrinsic
+
+from ..arithmetic import Arithmetic, Function
+from ..layout import ITEMSIZE
+
+_I32, _I64 = ir.IntType(32), ir.IntType(64)
+_REGISTER = {"i16": "h", "i32": "r", "i64": "l", "float": "f"}
+
+
+def _ptx(builder: Any, text: str, results: list[Any], args: list[Any], memory: bool = False) -> Any:
+    """Emit inline PTX, in which $0, $1, ... are the results and then the arguments."""
+    constraints = [f"={_REGISTER[str(t)]}" for t in results]
+    constraints += [_REGISTER[str(arg.type)] for arg in args]
+    returned = ir.LiteralStructType(results) if len(results) > 1 else [*results, ir.VoidType()][0]
+    assembly = ir.InlineAsm(
+        ir.FunctionType(returned, [arg.type for arg in args]),
+        text,
+        ",".join(constraints + ["~{memory}"] * (not results)),
+        side_effect=memory,
+    )
+    return builder.call(assembly, args)
+
+
+def _instruction(text: str, signature: Any, memory: bool = False) -> Function:
+    """One PTX instruction as a function of up to two arguments."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if signature.return_type == types.void:
+            _ptx(builder, text, [], list(args), memory)
+            return None
+        result = context.get_value_type(signature.return_type)
+        return _ptx(builder, text, [result], list(args), memory)
+
+    if not signature.args:
+        return intrinsic(lambda typing: (signature, generate))
+    if len(signature.args) == 1:
+        return intrinsic(lambda typing, a: (signature, generate))
+    return intrinsic(lambda typing, a, b: (signature, generate))
+
+
+_UNARY = types.float32(types.float32)
+_BINARY = types.float32(types.float32, types.float32)
+
+
+class CudaArithmetic(Arithmetic):
+    """Single instructions, where the GPU has them."""
+
+    def __init__(self, dtype: str, capability: tuple[int, int]) -> None:
+        super().__init__(dtype)
+        self._single = self.real is np.float32
+        self._ampere = capability >= (8, 0)
+
+    def jit(self, function: Function) -> Function:
+        return cuda.jit(function, device=True, forceinline=True)
+
+    def at_most(self) -> Function:
+        if self._single and self._ampere:
+            return _instruction("min.NaN.f32 $0, $1, $2;", _BINARY)
+        return super().at_most()
+
+    def at_least(self) -> Function:
+        return _instruction("max.f32 $0, $1, $2;", _BINARY) if self._single else super().at_least()
+
+    def reciprocal(self) -> Function:
+        if self._single:
+            return _instruction("rcp.approx.ftz.f32 $0, $1;", _UNARY)
+        return super().reciprocal()
+
+    def exp2(self) -> Function:
+        if self._single:
+            return _instruction("ex2.approx.ftz.f32 $0, $1;", _UNARY)
+        return super().exp2()
+
+    def float16_decoder(self) -> Function:
+        return _instruction("cvt.f32.f16 $0, $1;", types.float32(types.int16))
+
+    def half_encoder(self, dtype: str) -> Function:
+        if not self._ampere:
+            return super().half_encoder(dtype)
+        pair = self.pair_encoder(dtype)
+        return self.jit(lambda value: pair(value, np.float32(0)))
+
+    def pair_encoder(self, dtype: str) -> Function:
+        """Two reals -> one word that holds both as `dtype`, the first in its low half."""
+        if self._single and self._ampere:
+            name = "f16x2" if dtype == "float16" else "bf16x2"
+            signature = types.int32(types.float32, types.float32)
+            return _instruction(f"cvt.rn.{name}.f32 $0, $2, $1;", signature)
+        encode = Arithmetic.encoder(self, dtype)
+        return self.jit(lambda low, high: np.int32(encode(low) | encode(high) << 16))
+
+
+def integer(bits: int) -> Any:
+    """A cast. Numba widens all integer arithmetic to 64 bits, which a GPU does in two steps."""
+    return getattr(np, f"int{bits}")
+
+
+@intrinsic
+def locate(typing: Any, index: Any, axes: Any) -> Any:
+    """The byte offsets, in x and in the result, of the `index`th position of packed axes."""
+    scalar = axes.dtype.dtype
+    multiply = "mul.wide.s32 $0, $1, $2;" if scalar.bitwidth == 32 else "mul.lo.s64 $0, $1, $2;"
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        rest, table = args
+        offsets = [_I64(0), _I64(0)]
+        for a in range(axes.count):
+            size, magic, shift, *strides = (builder.extract_value(table, [a, k]) for k in range(5))
+            position = rest
+            if a < axes.count - 1:
+                doubled = builder.add(rest, rest)
+                text = f"mul.hi.u{scalar.bitwidth} $0, $1, $2;"
+                rest = builder.lshr(_ptx(builder, text, [rest.type], [doubled, magic]), shift)
+                position = builder.sub(position, builder.mul(rest, size))
+            for k, stride in enumerate(strides):
+                product = _ptx(builder, multiply, [_I64], [position, stride])
+                offsets[k] = builder.add(offsets[k], product)
+        return context.make_tuple(builder, signature.return_type, offsets)
+
+    return types.UniTuple(types.int64, 2)(scalar, axes), generate
+
+
+def _access(dtype: str, width: int) -> tuple[str, int]:
+    """The PTX type of an access to `width` elements, and the number of registers it takes."""
+    bits = min(64 if dtype == "float64" else 32, 8 * width * ITEMSIZE[dtype])
+    registers = 8 * width * ITEMSIZE[dtype] // bits
+    return (f".v{registers}" if registers > 1 else "") + f".b{bits}", registers
+
+
+def _operands(first: int, length: int) -> str:
+    names = ", ".join(f"${i}" for i in range(first, first + length))
+    return f"{{{names}}}" if length > 1 else names
+
+
+def _element(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
+    return builder.gep(context.make_array(array_type)(context, builder, array).data, [index])
+
+
+def loader(dtype: str, width: int) -> Function:
+    """load(address, words, at): `width` elements, in one instruction, into words[at:]."""
+    suffix, registers = _access(dtype, width)
+    text = f"ld.global.nc{suffix} {_operands(0, registers)}, [${registers}];"
+
+    @intrinsic
+    def load(typing: Any, address: Any, words: Any, at: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            word = context.get_value_type(words.dtype)
+            # Marked as touching memory so that it stays ahead of the arithmetic that waits for it.
+            loaded = _ptx(builder, text, [word] * registers, [args[0]], memory=True)
+            for k in range(registers):
+                slot = _element(context, builder, words, args[1], builder.add(args[2], _I64(k)))
+                builder.store(builder.extract_value(loaded, k) if registers > 1 else loaded, slot)
+
+        return types.void(types.int64, words, types.int64), generate
+
+    return load
+
+
+def storer(dtype: str, width: int) -> Function:
+    """store(address, words, at): `width` elements from words[at:], in one instruction."""
+    suffix, registers = _access(dtype, width)
+    text = f"st.global{suffix} [$0], {_operands(1, registers)};"
+
+    @intrinsic
+    def store(typing: Any, address: Any, words: Any, at: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            indices = (builder.add(args[2], _I64(k)) for k in range(registers))
+            values = [builder.load(_element(context, builder, words, args[1], i)) for i in indices]
+            _ptx(builder, text, [], [args[0], *values], memory=True)
+
+        return types.void(types.int64, words, types.int64), generate
+
+    return store
+
+
+def shared_memory() -> Function:
+    """() -> the 32-bit address of the block's dynamic shared memory."""
+
+    @intrinsic
+    def address_of(typing: Any, array: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            generic = builder.ptrtoint(_element(context, builder, array, args[0], _I64(0)), _I64)
+            return builder.trunc(_ptx(builder, "cvta.to.shared.u64 $0, $1;", [_I64], [generic]), _I32)
+
+        return types.int32(array), generate
+
+    return cuda.jit(lambda: address_of(cuda.shared.array(0, np.int64, alignment=16)), device=True)
+
+
+def shared_access(dtype: str) -> tuple[Function, Function]:
+    """read(address) -> word and write(address, word), for one element of shared memory."""
+    word, bits = types.int64 if dtype == "float64" else types.int32, 8 * ITEMSIZE[dtype]
+    return (
+        _instruction(f"ld.shared.b{bits} $0, [$1];", word(types.int32), memory=True),
+        _instruction(f"st.shared.b{bits} [$0], $1;", types.void(types.int32, word), memory=True),
+    )
+
+
+def packet_copier(capability: tuple[int, int]) -> tuple[Function, Function]:
+    """copy(shared, address) starts moving 16 bytes to shared memory; wait() ends all copies."""
+    start, finish = "cp.async.cg.shared.global [$0], [$1], 16;", "cp.async.wait_all;"
+    if capability < (8, 0):
+        start = "{ .reg .b64 a, b; ld.global.v2.b64 {a, b}, [$1]; st.shared.v2.b64 [$0], {a, b}; }"
+        finish = ""
+    return (
+        _instruction(start, types.void(types.int32, types.int64), memory=True),
+        _instruction(finish, types.void(), memory=True),
+    )
+
+
+def unrolled(times: int, body: Function) -> Function:
+    """run(arguments) calls body(i, *arguments) for i in range(times), with no loop.
+
+    NVVM unrolls only short loops, and an array that a loop indexes cannot live in registers.
+    """
+
+    @intrinsic
+    def run(typing: Any, arguments: Any) -> Any:
+        function = typing.resolve_value_type(body)
+        call = typing.resolve_function_type(function, (types.int64, *arguments), {})
+
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            values = [builder.extract_value(args[0], k) for k in range(len(arguments))]
+            for i in range(times):
+                context.get_function(function, call)(builder, [_I64(i), *values])
+
+        return types.void(arguments), generate
+
+    return run

@@ -1,0 +1,93 @@
+"""Device functions that the tuned kernels share.
+
+Short loops with constant bounds over `cuda.local.array`s are unrolled, so the arrays are registers.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from ..arithmetic import Function
+from ..layout import ITEMSIZE, PACKET, accumulator
+from . import intrinsics
+from .intrinsics import CudaArithmetic
+
+
+def register_type(dtype: str) -> Any:
+    return np.int64 if dtype == "float64" else np.int32
+
+
+def register_count(dtype: str, width: int) -> int:
+    """Half elements loaded together share a register in pairs."""
+    return max(1, width // 2) if ITEMSIZE[dtype] == 2 else width
+
+
+def unpacker(dtype: str, width: int, arithmetic: CudaArithmetic) -> Function:
+    """unpack(words, at, j): element j of the `width` that were loaded to words[at:]."""
+    decode = arithmetic.decoder(dtype)
+    if register_count(dtype, width) == width:
+        return arithmetic.jit(lambda words, at, j: decode(words[at + j]))
+    return arithmetic.jit(lambda words, at, j: decode(words[at + (j >> 1)] >> 16 * (j & 1)))
+
+
+def writer(dtype: str, width: int, arithmetic: CudaArithmetic) -> Function:
+    """write(address, values, at): round values[at : at + width] and store them side by side."""
+    size, word, registers = ITEMSIZE[dtype], register_type(dtype), register_count(dtype, width)
+    stores = max(1, width * size // PACKET)
+    store = intrinsics.storer(dtype, width // stores)
+    if registers == width:
+        encode = arithmetic.encoder(dtype)
+        pack = arithmetic.jit(lambda values, at, k: encode(values[at + k]))
+    else:
+        pair = arithmetic.pair_encoder(dtype)
+        pack = arithmetic.jit(lambda values, at, k: pair(values[at + 2 * k], values[at + 2 * k + 1]))
+
+    def write(address: Any, values: Any, at: Any) -> None:
+        words = cuda.local.array(registers, word)
+        for k in range(registers):
+            words[k] = pack(values, at, k)
+        for k in range(stores):
+            store(address + k * PACKET, words, k * (registers // stores))
+
+    return arithmetic.jit(write)
+
+
+def slice_adder(length: int, arithmetic: CudaArithmetic) -> Function:
+    """add_slices(sums, slices, scratch): the whole block adds up sums[:length] in a fixed tree.
+
+    Each `slices` (a power of two) consecutive values of threadIdx.y share their outputs, and the
+    first of them gets the totals. `scratch` is shared memory with room for every thread's sums.
+    """
+    dtype, int32 = accumulator(arithmetic.dtype), intrinsics.integer(32)
+    size, (read, write) = ITEMSIZE[dtype], intrinsics.shared_access(dtype)
+    encode, decode = arithmetic.encoder(dtype), arithmetic.decoder(dtype)
+
+    def add_slices(sums: Any, slices: Any, scratch: Any) -> None:
+        row = int32(cuda.blockDim.x * size)
+        plane = int32(cuda.blockDim.y * row)
+        mine = int32(scratch + cuda.threadIdx.y * row + cuda.threadIdx.x * size)
+        rank, half = int32(cuda.threadIdx.y & (slices - 1)), int32(slices >> 1)
+        while half > 0:
+            if half <= rank < int32(2 * half):
+                for k in range(length):
+                    write(mine + k * plane, encode(sums[k]))
+            cuda.syncthreads()
+            if rank < half:
+                for k in range(length):
+                    sums[k] += decode(read(mine + half * row + k * plane))
+            half = int32(half >> 1)
+
+    return arithmetic.jit(add_slices)
+
+
+def scaler(length: int, arithmetic: CudaArithmetic) -> Function:
+    """scale(sums, repeats, divisor). A true division keeps the mean of equal terms exact."""
+    one = arithmetic.real(1)
+
+    def scale(sums: Any, repeats: Any, divisor: Any) -> None:
+        if repeats != one or divisor != one:
+            for k in range(length):
+                sums[k] = sums[k] / divisor * repeats
+
+    return arithmetic.jit(scale)

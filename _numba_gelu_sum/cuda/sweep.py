@@ -1,0 +1,164 @@
+"""The main kernel: each thread walks along the reduced axes with several loads in flight.
+
+A *slot* is a position in the kept axes and a *step* is one in the reduced axes. A thread owns
+`lanes` slots, and at each step makes one load of `width` elements for each:
+
+    columns   the load runs along a kept axis, so a slot is `width` outputs
+    rows      the load runs along a reduced axis, so a step is `width` terms
+    ragged    rows that start or end between two 16-byte boundaries
+    strided   width 1, for any layout at all
+
+`slices` threads of a block take turns at the steps of a slot. blockIdx.y picks one part of a
+split reduction, whose sums a second launch adds up.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from .. import gelu
+from ..arithmetic import Function
+from ..layout import ITEMSIZE, PACKET
+from . import intrinsics, parts
+from .plan import Variant
+
+
+def build(variant: Variant, capability: tuple[int, int]) -> Function:
+    source, width, lanes, depth = variant.source, variant.width, variant.lanes, variant.depth
+    arithmetic = intrinsics.CudaArithmetic(source, capability)
+    real, index, locate = arithmetic.real, intrinsics.integer(variant.index_bits), intrinsics.locate
+    int32 = intrinsics.integer(32)
+    term, carry = gelu.term(variant.form, arithmetic), arithmetic.carry()
+
+    ragged = variant.family == "ragged"
+    slot_outputs = width if variant.family == "columns" else 1
+    outputs, terms = lanes * slot_outputs, width // slot_outputs
+    size = ITEMSIZE[source]
+    word, registers = parts.register_type(source), parts.register_count(source, width)
+    batch_registers = depth * lanes * registers
+
+    load, load_one = intrinsics.loader(source, width), intrinsics.loader(source, 1)
+    unrolled, shared_memory = intrinsics.unrolled, intrinsics.shared_memory()
+    unpack = parts.unpacker(source, width, arithmetic)
+    write = parts.writer(variant.other, slot_outputs, arithmetic)
+    write_one = parts.writer(variant.other, 1, arithmetic) if slot_outputs > 1 else write
+    add_slices, scale = parts.slice_adder(outputs, arithmetic), parts.scaler(outputs, arithmetic)
+
+    @arithmetic.jit
+    def load_step(d: Any, words: Any, starts: Any, reduced: Any, walk: Any) -> None:
+        step, hop, end, whole = walk
+        if whole or index(step + d * hop) < end:
+            offset = locate(index(step + d * hop), reduced)[0]
+            for lane in range(lanes):
+                load(starts[lane] + offset, words, (d * lanes + lane) * registers)
+
+    @arithmetic.jit
+    def add_output(k: Any, sums: Any, words: Any, d: Any) -> None:
+        at = (d * lanes + k // slot_outputs) * registers
+        subtotal = term(unpack(words, at, k % slot_outputs))
+        for j in range(1, terms):
+            subtotal += term(unpack(words, at, j))
+        sums[k] += subtotal
+
+    add_outputs = unrolled(outputs, add_output)
+
+    @arithmetic.jit
+    def add_step(d: Any, sums: Any, words: Any, walk: Any) -> None:
+        step, hop, end, whole = walk
+        if whole or index(step + d * hop) < end:
+            add_outputs((sums, words, d))
+
+    load_steps, add_steps = unrolled(depth, load_step), unrolled(depth, add_step)
+
+    @arithmetic.jit
+    def add_batch(sums: Any, starts: Any, reduced: Any, walk: Any) -> None:
+        """Add `depth` steps, or those before the end. All loads start before any is waited for."""
+        words = cuda.local.array(batch_registers, word)
+        load_steps((words, starts, reduced, walk))
+        add_steps((sums, words, walk))
+
+    @arithmetic.jit
+    def add_edges(start: Any, head: Any, packets: Any, length: Any, rank: Any, slices: Any) -> Any:
+        """The terms of a ragged row that lie before and after its whole packets."""
+        words = cuda.local.array(registers, word)
+        subtotal = real(0)
+        while rank < index(length - packets * width):
+            load_one(start + (rank if rank < head else rank + packets * width) * size, words, 0)
+            subtotal += term(unpack(words, 0, 0))
+            rank = index(rank + slices)
+        return subtotal
+
+    @arithmetic.jit
+    def store_lane(
+        lane: Any, out: Any, sums: Any, kept: Any, owned: Any, stride: Any, wide: Any
+    ) -> None:
+        slot, hop, end = owned
+        if index(slot + lane * hop) < end:
+            address = out + locate(index(slot + lane * hop), kept)[1]
+            if slot_outputs == 1 or wide:
+                write(address, sums, lane * slot_outputs)
+            else:
+                for k in range(slot_outputs):
+                    write_one(address + k * stride, sums, lane * slot_outputs + k)
+
+    store_lanes = unrolled(lanes, store_lane)
+
+    def gelu_sum_sweep(
+        x: Any,
+        out: Any,
+        part_stride: Any,
+        kept: Any,
+        reduced: Any,
+        slots: Any,
+        steps: Any,
+        part_steps: Any,
+        slices_log2: Any,
+        output_stride: Any,
+        wide_store: Any,
+        repeats: Any,
+        divisor: Any,
+    ) -> None:
+        slices = index(1 << slices_log2)
+        rank = index(cuda.threadIdx.y & (slices - 1))
+        block_slots = index(cuda.blockDim.x * int32(cuda.blockDim.y >> slices_log2))
+        slot = index(int32(cuda.threadIdx.y >> slices_log2) * cuda.blockDim.x + cuda.threadIdx.x)
+        slot = index(slot + cuda.blockIdx.x * lanes * block_slots)
+
+        starts, totals = cuda.local.array(lanes, np.int64), cuda.local.array(outputs, real)
+        recent = cuda.local.array(outputs, real)
+        for lane in range(lanes):
+            # A lane past the last slot repeats it and stores nothing.
+            starts[lane] = x + locate(min(index(slot + lane * block_slots), index(slots - 1)), kept)[0]
+        for k in range(outputs):
+            totals[k] = recent[k] = real(0)
+        if ragged:  # `steps` comes as the row's length in elements
+            head = min(index((-starts[0] & (PACKET - 1)) // size), steps)
+            packets = index((steps - head) // width)
+            if cuda.blockIdx.y == 0:
+                recent[0] = add_edges(starts[0], head, packets, steps, rank, slices)
+            starts[0] += head * size
+            steps = packets
+
+        step = index(cuda.blockIdx.y * part_steps + rank)
+        end = min(index((cuda.blockIdx.y + 1) * part_steps), steps) if slot < slots else index(0)
+        while index(step + (depth - 1) * slices) < end:
+            add_batch(recent, starts, reduced, (step, slices, end, True))
+            step = index(step + depth * slices)
+            if step >= end:
+                break
+            for k in range(outputs):
+                totals[k], recent[k] = carry(totals[k], recent[k])
+        if step < end:
+            add_batch(recent, starts, reduced, (step, slices, end, False))
+        for k in range(outputs):
+            totals[k] += recent[k]
+
+        add_slices(totals, slices, shared_memory())
+        if rank != 0:
+            return
+        scale(totals, repeats, divisor)
+        out += cuda.blockIdx.y * part_stride
+        store_lanes((out, totals, kept, (slot, block_slots, slots), output_stride, wide_store))
+
+    return gelu_sum_sweep

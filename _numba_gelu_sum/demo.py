@@ -1,0 +1,69 @@
+"""`python -m numba_gelu_sum`: run one job, check it and time it."""
+
+import argparse
+import re
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from . import arguments, reference
+
+
+def main(gelu_sum: Callable[..., Any], explain: Callable[..., str], argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(
+        "python -m numba_gelu_sum", description="Run gelu_sum once, check it and time it."
+    )
+    parser.add_argument("--shape", nargs="+", default=["4,14,40"], help="such as 4,14,40")
+    parser.add_argument("--dim", nargs="+", default=["0"], help="such as 0, or 1,2, or all")
+    parser.add_argument("--dtype", choices=list(arguments.DTYPES), default="float32")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    options = parser.parse_args(argv)
+    try:
+        shape = _integers(options.shape, "--shape")
+        dim = () if options.dim[0].lower() in ("all", "none") else _integers(options.dim, "--dim")
+        device = torch.device(options.device)
+        if device.type == "cuda" and not torch.cuda.is_available():
+            raise ValueError("--device is cuda, but PyTorch finds no CUDA GPU")
+        torch.manual_seed(0)
+        x = torch.randn(shape, dtype=arguments.DTYPES[options.dtype], device=device)
+        result = gelu_sum(x, dim)
+    except (ValueError, IndexError, RuntimeError, ImportError) as error:
+        parser.error(str(error))
+
+    error_share = reference.sum_error(result, x, dim)
+    difference = (result - reference.gelu(x).sum(dim)).abs()
+    worst = float(difference.max()) if difference.numel() else 0.0
+    ours, eager = _microseconds([lambda: gelu_sum(x, dim), lambda: F.gelu(x).sum(dim)], device)
+    verdict = "right" if error_share <= 1 else "WRONG"
+    print(f"device:      {torch.cuda.get_device_name(device) if x.is_cuda else device}")
+    print(explain(x, dim))
+    print(f"error:       {worst:.1e} against float64, {error_share:.0%} of the bound: {verdict}")
+    print(f"time:        {ours:.1f} us a call, eager PyTorch {eager:.1f} us ({eager / ours:.2f}x)")
+    return 0 if error_share <= 1 else 1
+
+
+def _integers(words: Sequence[str], flag: str) -> tuple[int, ...]:
+    text = " ".join(words)
+    try:
+        return tuple(int(word) for word in re.split(r"[\s,x()\[\]]+", text) if word)
+    except ValueError:
+        raise ValueError(f"{flag} must be integers such as 4,14,40, got {text}") from None
+
+
+def _microseconds(calls: Sequence[Callable[[], object]], device: torch.device) -> list[float]:
+    def each(call: Callable[[], object], times: int) -> float:
+        start = time.perf_counter()
+        for _ in range(times):
+            call()
+        if device.type != "cpu":
+            torch.accelerator.synchronize(device)
+        return (time.perf_counter() - start) / times
+
+    slowest = max(min(each(call, 1) for _ in range(3)) for call in calls)
+    times = max(1, min(1000, int(0.02 / slowest)))
+    rounds = [[each(call, times) for call in calls] for _ in range(9)]
+    return [1e6 * statistics.median(column) for column in zip(*rounds, strict=True)]

@@ -1,0 +1,101 @@
+"""Every private name and layout of PyTorch and Numba that the library relies on."""
+
+import contextlib
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.autograd import forward_ad
+
+NO_RUNTIME = {"_nrt": False}  # Numba's option for code that counts no references
+
+_C: Any = torch._C
+_dispatch_modes = _C._len_torch_dispatch_stack
+_function_modes = _C._is_torch_function_mode_enabled
+_jit_tracing = _C._is_tracing
+transforms_active = _C._are_functorch_transforms_active
+any_autocast = _C._is_any_autocast_enabled
+is_transformed = _C._functorch.is_functorch_wrapped_tensor
+below_autograd = _C._AutoDispatchBelowAutograd
+
+# Absent from builds without CUDA. The public versions take 9 and 0.5 microseconds.
+raw_stream: Callable[[int], int] = getattr(_C, "_cuda_getCurrentRawStream", lambda index: 0)
+current_device: Callable[[], int] = getattr(_C, "_cuda_getDevice", lambda: 0)
+
+
+def pytorch_is_watching() -> bool:
+    """Whether a mode, a tracer, a transform or forward-mode AD would miss a direct launch."""
+    return bool(
+        _dispatch_modes()
+        or _function_modes()
+        or _jit_tracing()
+        or transforms_active()
+        or forward_ad._current_level >= 0
+    )
+
+
+def has_bytes(x: torch.Tensor) -> bool:
+    """Whether x has elements in memory of its own. Wrappers, fakes and lazy zeros have none."""
+    if type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or x.is_meta:
+        return False
+    try:
+        return bool(x.data_ptr()) or not (x._is_zerotensor() or torch._is_functional_tensor(x))
+    except RuntimeError:
+        return False
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """Look at a tensor's layout without a mode or a subclass taking it for work to record."""
+    with _C.DisableTorchFunction(), _C._DisableTorchDispatch(), _C._DisableFuncTorch():
+        yield
+
+
+def apply(function: type[torch.autograd.Function]) -> Callable[..., torch.Tensor]:
+    """`function.apply` without its Python preamble, which serves only torch.func."""
+    method: Callable[..., torch.Tensor] = super(torch.autograd.Function, function).apply  # type: ignore[attr-defined]
+    return method
+
+
+def quick_allocator(device_type: str) -> Callable[..., torch.Tensor]:
+    """Inductor's (shape, strides, dtype) -> a tensor on the current device; skips dispatch."""
+    allocate: Callable[..., torch.Tensor] = getattr(_C._dynamo.guards, f"_empty_strided_{device_type}")
+    return allocate
+
+
+def array_arguments(
+    shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int
+) -> tuple[tuple[int, ...], int]:
+    """The 64-bit words in which a Numba kernel takes an array, and which one is its address."""
+    owner = parent = address = 0
+    return (owner, parent, int(np.prod(shape)), itemsize, address, *shape, *strides), 4
+
+
+def load_cuda_registries() -> None:
+    """numba-cuda 0.30 registers `np.row_stack`, which NumPy 2.5 no longer has."""
+    from numba import cuda
+
+    if "row_stack" in vars(np) or getattr(cuda, "implementation", None) != "NVIDIA":
+        return
+    vars(np)["row_stack"] = lambda arrays: np.vstack(arrays)
+    try:
+        import numba.cuda.np.arrayobj  # noqa: F401
+    finally:
+        del vars(np)["row_stack"]
+
+
+@contextlib.contextmanager
+def compiling_for(capability: tuple[int, int]) -> Iterator[None]:
+    """Have device functions target `capability`; left alone, they open a context on GPU 0."""
+    from numba.cuda import dispatcher
+    from numba.cuda.core.compiler_lock import global_compiler_lock
+
+    with global_compiler_lock:
+        original = dispatcher.get_current_device
+        dispatcher.get_current_device = lambda: types.SimpleNamespace(compute_capability=capability)
+        try:
+            yield
+        finally:
+            dispatcher.get_current_device = original

@@ -1,0 +1,119 @@
+"""Chooses, for each call, how it reaches a kernel.
+
+    a plain tensor that nothing is watching   a direct launch
+    any other CPU, CUDA or meta tensor        the registered operator
+    a tensor on another device                PyTorch's own expression
+    NumPy, CuPy and other arrays              `foreign`
+"""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
+
+from . import arguments, arrays, foreign, ops, private, tensors
+from .layout import PACKET, Request, result_shape
+from .ops import PLAIN
+from .private import any_autocast, pytorch_is_watching
+from .tensors import plans
+
+
+def reduce(x: Any, dim: Any, keepdim: Any, mean: bool, form: Any, dtype: Any, out: Any) -> Any:
+    # A call that repeats an earlier one was checked then. Every line here costs a small call 1%.
+    key = None
+    if not is_dynamo_compiling() and type(x) in PLAIN and out is None and not pytorch_is_watching():
+        try:
+            address = x.data_ptr()
+            if address and not x.is_neg():
+                key = (
+                    (x.shape, x.stride(), x.dtype, x.device, address % PACKET),
+                    dim if type(dim) is int else tuple(arguments.integers(dim)),
+                    (keepdim, mean, form, dtype, any_autocast() and _autocasts(x)),
+                )
+                known = plans.get(key)
+        except (RuntimeError, TypeError):  # no address, no strides or no hash: refused below
+            key = None
+    if key is None or known is None:
+        if not isinstance(x, Tensor):
+            run = torch.compiler.disable(foreign.reduce) if is_dynamo_compiling() else foreign.reduce
+            return run(x, dim, keepdim, mean, form, dtype, out)
+        request, dtype = check_tensor_call(x, dim, keepdim, mean, form, dtype)
+        if out is not None:
+            return _into(x, request, dtype, out)
+        if key is None or not ops.is_plain(x):
+            return _in_sight(x, request, dtype)
+        known = tensors.remember(key, (tensors.plan_forward(x, request, dtype), request))
+    if x.requires_grad and is_grad_enabled():
+        return ops.record(x, known[1], lambda: known[0](address))
+    return known[0](address)
+
+
+def check_tensor_call(
+    x: Tensor, dim: Any, keepdim: Any, mean: bool, form: Any, dtype: Any
+) -> tuple[Request, torch.dtype]:
+    _check_dense(x, "x")
+    arguments.dtype_name(x.dtype, "x's dtype")
+    request = arguments.request(x.dim(), dim, keepdim, mean, form)
+    if dtype is not None:
+        return request, arguments.DTYPES[arguments.dtype_name(dtype, "dtype")]
+    # CUDA's autocast widens a sum, and leaves a mean alone.
+    widened = not mean and x.dtype != torch.float64 and _autocasts(x)
+    return request, torch.float32 if widened else x.dtype
+
+
+def has_kernels(x: Tensor) -> bool:
+    return x.device.type in ("cuda", "cpu", "meta")
+
+
+def _autocasts(x: Tensor) -> bool:
+    return x.is_cuda and torch.is_autocast_enabled("cuda")
+
+
+def _check_dense(tensor: Tensor, argument: str) -> None:
+    if tensor.is_nested:
+        raise TypeError(f"{argument} must be a dense tensor, got a nested one")
+    if isinstance(tensor, torch.masked.MaskedTensor):
+        raise TypeError(f"{argument} must be a dense tensor, got a masked one")
+    if tensor.layout != torch.strided:
+        raise TypeError(f"{argument} must be a dense tensor, got layout {tensor.layout}")
+
+
+def _in_sight(x: Tensor, request: Request, dtype: torch.dtype) -> Tensor:
+    """The routes that PyTorch can see."""
+    if not has_kernels(x):
+        terms = F.gelu(x, approximate=request.form)
+        reducer = terms.mean if request.divisor is None else terms.sum
+        return reducer(request.dims, request.keepdim, dtype=dtype)
+    if hasattr(x, "device_mesh"):
+        from . import sharding  # noqa: F401
+
+        if request.divisor is None:
+            request = request._replace(divisor=math.prod([x.shape[d] for d in request.dims]))
+    return ops.forward(x, request, dtype)
+
+
+def _into(x: Tensor, request: Request, dtype: torch.dtype, out: Any) -> Tensor:
+    if not isinstance(out, Tensor):
+        raise TypeError(f"out must be a tensor, as x is, got {type(out).__name__}")
+    _check_dense(out, "out")
+    if is_grad_enabled() and (x.requires_grad or out.requires_grad):
+        raise RuntimeError(
+            "out cannot be given while a gradient is recorded: leave it out, or use torch.no_grad()"
+        )
+    if out.device != x.device:
+        raise ValueError(f"out must be on {x.device}, as x is, got {out.device}")
+    shape = result_shape(x.shape, request.dims, request.keepdim)
+    arrays.check_out_matches(out.shape, out.dtype, shape, dtype)
+
+    if not is_dynamo_compiling() and private.has_bytes(x) and private.has_bytes(out):
+        if out.is_inference() and not torch.is_inference_mode_enabled():
+            raise ValueError("out must be writable, got an inference tensor outside inference mode")
+        with private.unwatched():
+            arrays.check_no_overlap(arrays.tensor_view(x), arrays.tensor_view(out, "out"))
+        if ops.is_plain(x) and ops.is_plain(out) and not pytorch_is_watching():
+            tensors.forward_into(x, request, out)
+            return out
+    return out.copy_(_in_sight(x, request, dtype))

@@ -1,0 +1,165 @@
+"""`F.gelu(x).sum(dim)` in one fused pass, with Numba.
+
+>>> import torch
+>>> from numba_gelu_sum import gelu_sum
+>>> gelu_sum(torch.randn(4, 14, 40)).shape
+torch.Size([14, 40])
+"""
+
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, SupportsIndex
+
+import torch
+from torch.fx import Proxy
+from torch.overrides import handle_torch_function
+
+from _numba_gelu_sum import arguments as _arguments
+from _numba_gelu_sum import explain as _explain
+from _numba_gelu_sum.routes import reduce as _reduce
+
+if TYPE_CHECKING:
+    from _numba_gelu_sum.cuda.plain import gelu_sum_kernel
+
+__version__ = "0.1.0"
+__all__ = [
+    "GeluMean",
+    "GeluSum",
+    "ModelNew",
+    "explain",
+    "gelu_mean",
+    "gelu_sum",
+    "gelu_sum_kernel",
+]
+
+_Dim = SupportsIndex | Sequence[SupportsIndex] | None
+
+
+def gelu_sum(
+    x: Any,
+    dim: _Dim = 0,
+    keepdim: bool = False,
+    *,
+    approximate: str = "none",
+    dtype: Any = None,
+    out: Any = None,
+) -> Any:
+    """`F.gelu(x).sum(dim)` in one pass over x, with nothing of x's size in between.
+
+    Args:
+        x: A float16, bfloat16, float32 or float64 tensor, NumPy array or object with
+            `__cuda_array_interface__`, of any shape and strides. It is never written to.
+        dim: The axis or axes to add up. `None` and `()` mean all.
+        keepdim: Whether those axes stay, with size 1.
+        approximate: "none" for the erf form of GELU, or "tanh".
+        dtype: The result's dtype. By default x's, or what autocast gives a sum.
+        out: An array of x's kind to write the result to. Not while a gradient is recorded.
+
+    Returns:
+        `out`, or a contiguous array on x's device: a tensor, NumPy or CuPy array if x is one, and
+        otherwise a Numba device array.
+
+    >>> gelu_sum(torch.tensor([[8.0, 9.0, 10.0], [11.0, 12.0, 13.0]]))
+    tensor([19., 21., 23.])
+    """
+    if type(x) is not torch.Tensor and isinstance(x, Proxy):  # torch.fx records the call whole
+        options = {"approximate": approximate, "dtype": dtype, "out": out}
+        return handle_torch_function(gelu_sum, (x,), x, dim, keepdim, **options)
+    return _reduce(x, dim, keepdim, False, approximate, dtype, out)
+
+
+def gelu_mean(
+    x: Any,
+    dim: _Dim = 0,
+    keepdim: bool = False,
+    *,
+    approximate: str = "none",
+    dtype: Any = None,
+    out: Any = None,
+) -> Any:
+    """`F.gelu(x).mean(dim)` in one pass over x. The arguments are those of `gelu_sum`.
+
+    >>> gelu_mean(torch.tensor([[8.0, 9.0, 10.0], [11.0, 12.0, 13.0]]), dim=1)
+    tensor([ 9., 12.])
+    """
+    if type(x) is not torch.Tensor and isinstance(x, Proxy):
+        options = {"approximate": approximate, "dtype": dtype, "out": out}
+        return handle_torch_function(gelu_mean, (x,), x, dim, keepdim, **options)
+    return _reduce(x, dim, keepdim, True, approximate, dtype, out)
+
+
+class _GeluReduction(torch.nn.Module):
+    def __init__(self, dim: _Dim = 0, keepdim: bool = False, *, approximate: str = "none") -> None:
+        super().__init__()
+        _arguments.check_options(keepdim, approximate)
+        axes = tuple(_arguments.integers(dim))
+        self.dim = None if dim is None else axes if isinstance(dim, Sequence) else axes[0]
+        self.keepdim = keepdim
+        self.approximate = approximate
+
+    def extra_repr(self) -> str:
+        return f"dim={self.dim}, keepdim={self.keepdim}, approximate={self.approximate!r}"
+
+
+class GeluSum(_GeluReduction):
+    """`gelu_sum` as a module, with no parameters.
+
+    >>> GeluSum(dim=1)
+    GeluSum(dim=1, keepdim=False, approximate='none')
+    """
+
+    def forward(self, x: Any) -> Any:
+        return gelu_sum(x, self.dim, self.keepdim, approximate=self.approximate)
+
+
+class GeluMean(_GeluReduction):
+    """`gelu_mean` as a module, with no parameters.
+
+    >>> GeluMean(dim=(2, 3))(torch.randn(8, 64, 7, 7)).shape
+    torch.Size([8, 64])
+    """
+
+    def forward(self, x: Any) -> Any:
+        return gelu_mean(x, self.dim, self.keepdim, approximate=self.approximate)
+
+
+class ModelNew(GeluSum):
+    """`GeluSum()` under the name that KernelBench's harness loads."""
+
+    def __init__(self) -> None:
+        super().__init__()
+
+
+def explain(x: Any, dim: _Dim = 0) -> str:
+    """What `gelu_sum(x, dim)` would do: kernel, grid, load width, bytes moved and scratch.
+
+    It compiles and runs nothing. The wording is for people, and may change.
+
+    >>> print(explain(torch.empty(4, 14, 40)))
+    job:         (4, 14, 40) float32 on cpu, dim (0,) -> (14, 40)
+    kernel:      cpu tiles
+    grid:        1 task(s) in 1 batch(es)
+    load width:  the CPU's vectors
+    bytes moved: 8,960 read, 2,240 written
+    scratch:     0 bytes
+    """
+    return _explain.explain(x, dim)
+
+
+def __getattr__(name: str) -> Any:
+    # Importing numba.cuda takes half a second, and a CPU user may not have it.
+    if name == "gelu_sum_kernel":
+        from _numba_gelu_sum.cuda.plain import gelu_sum_kernel
+
+        return gelu_sum_kernel
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+if __name__ == "__main__":
+    from _numba_gelu_sum import demo
+
+    sys.exit(demo.main(gelu_sum, explain, sys.argv[1:]))

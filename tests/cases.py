@@ -1,0 +1,112 @@
+"""Inputs and checks that several test files share."""
+
+from typing import NamedTuple
+
+import torch
+from hypothesis import strategies as st
+
+from _numba_gelu_sum import arguments, arrays, layout, reference
+from _numba_gelu_sum.cuda import plan
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
+
+
+class Case(NamedTuple):
+    """A layout that the GPU's planner gives to `family`, in float32 and in the half types."""
+
+    family: str
+    shape: tuple
+    dim: object
+    split: bool = False
+    offset: int = 0
+    step: int = 1
+
+    def tensor(self, dtype, device):
+        *outer, last = self.shape
+        size = torch.Size((*outer, last * self.step))
+        flat = 2 * torch.randn(self.offset + size.numel(), dtype=dtype, device=device)
+        return flat[self.offset :].view(size)[..., :: self.step]
+
+    def __str__(self):
+        return f"{self.family}-{'x'.join(map(str, self.shape))}"
+
+
+FAMILIES = [
+    Case("columns", (11, 3, 40), 0),
+    Case("columns", (3, 37, 24), 1),
+    Case("columns", (9001, 8), 0, split=True),
+    Case("columns", (5, 3, 7, 16), (0, 2)),
+    Case("rows", (70, 8), 1),
+    Case("rows", (301, 16), 1),
+    Case("rows", (7, 328), 1),
+    Case("rows", (9, 3, 24), (0, 2)),
+    Case("rows", (80_000,), 0, split=True),
+    Case("ragged", (5, 1027), 1),
+    Case("ragged", (3, 256), 1, offset=1),
+    Case("ragged", (80_003,), 0, split=True, offset=3),
+    Case("tiles", (301, 9), 1),
+    Case("tiles", (41, 49), 1, offset=1),
+    Case("tiles", (19, 201), 1),
+    Case("tiles", (23, 45, 3), 1),
+    Case("strided", (37, 333), 0),
+    Case("strided", (3, 4, 5, 67), (0, 2)),
+    Case("strided", (20_001, 3), 0, split=True),
+    Case("strided", (70, 90), 1, step=2),
+    Case("strided", (6, 70, 49), (0, 2)),
+]
+
+
+@st.composite
+def layouts(draw, longest=40, most_elements=20_000):
+    """(shape, strides, offset, dim): permuted, padded, stepped and expanded, of any rank."""
+    sizes = st.sampled_from([1, 2, 3, 8, 16, 24, 259]) | st.integers(0, longest)
+    shape = draw(
+        st.lists(sizes, max_size=5).filter(lambda s: torch.Size(s).numel() <= most_elements)
+    )
+    order = list(reversed(range(len(shape))))
+    dense = draw(st.booleans())
+    if draw(st.booleans()):
+        order = draw(st.permutations(order))
+    strides, stride = [0] * len(shape), 1
+    for d in order:
+        step, padding = (1, 0) if dense else draw(st.sampled_from([(1, 0), (1, 8), (2, 1), (0, 0)]))
+        strides[d] = stride * step
+        stride = max(stride, strides[d] * shape[d]) + padding
+    axes = st.integers(-len(shape), len(shape) - 1) if shape else st.just(0)
+    dim = draw(axes | st.none() | st.lists(axes, unique_by=lambda d: d % max(len(shape), 1)))
+    return shape, strides, draw(st.sampled_from([0, 0, 0, 1, 4])), dim
+
+
+def strided_tensor(shape, strides, offset, dtype, device):
+    span = sum(max(n - 1, 0) * s for n, s in zip(shape, strides, strict=True))
+    generator = torch.Generator(device).manual_seed(span)
+    storage = 2 * torch.randn(offset + span + 1, dtype=dtype, device=device, generator=generator)
+    return storage.as_strided(shape, strides, offset)
+
+
+def gpu_plan(shape, dim, dtype="float32", form="none", multiprocessors=132):
+    """The launches for a contiguous array, which need not exist."""
+    request = arguments.request(len(shape), dim, False, False, form)
+    out = layout.dense_view(layout.result_shape(shape, request.dims, False), dtype)
+    job = layout.reduction(layout.dense_view(shape, dtype), out, request)
+    return job, plan.plan_reduction(job, multiprocessors)
+
+
+def gpu_launches(x, dim, form="none"):
+    request = arguments.request(x.dim(), dim, False, False, form)
+    view = arrays.tensor_view(x)
+    out = layout.dense_view(layout.result_shape(view.shape, request.dims, False), view.dtype)
+    return plan.plan_reduction(layout.reduction(view, out, request), 132)
+
+
+def assert_right(result, x, dim=0, keepdim=False, **options):
+    assert result.shape == x.sum(dim, keepdim).shape
+    assert reference.sum_error(result, x, dim, **options) <= 1
+
+
+def assert_right_gradient(result, x, incoming, dim=0, approximate="none", mean=False):
+    weight = incoming.double().reshape(x.sum(dim, keepdim=True).shape)
+    if mean:
+        weight = weight / max(x.numel() // max(weight.numel(), 1), 1)
+    assert (result.shape, result.dtype) == (x.shape, x.dtype)
+    assert reference.gradient_error(result, x, weight, approximate) <= 1

@@ -1,0 +1,55 @@
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+ROOT = Path(__file__).parent.parent
+
+# No deadline: an example may be the first to need a kernel, and compile it.
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def a(device):
+    """From 8 up GELU is exactly x, so a dropped or doubled term cannot hide in a tolerance."""
+    return torch.tensor([[8.0, 9, 10], [11, 12, 13]], device=device)
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Run a script in a new process, require it to succeed, and return what it printed."""
+
+    def run(script, *flags, **environment):
+        path = tmp_path / f"script{abs(hash(script))}.py"
+        path.write_text(textwrap.dedent(script))
+        search = os.pathsep.join([str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
+        done = subprocess.run(
+            [sys.executable, *flags, path],
+            env={**os.environ, "PYTHONPATH": search, **environment},
+            capture_output=True,
+            text=True,
+            timeout=600,
+        )
+        assert done.returncode == 0, done.stderr[-4000:]
+        return done.stdout.strip()
+
+    return run

@@ -1,0 +1,228 @@
+"""Runs the tuned GPU kernels' own Python source on CPU tensors, a Python thread for each thread.
+
+Numba's simulator cannot run intrinsics, so this stands in for `cuda` and for `cuda/intrinsics.py`.
+Every access is checked for alignment and bounds, and every 32-bit cast for overflow.
+"""
+
+import ctypes
+import functools
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from unittest import mock
+
+import numba
+import numpy as np
+import torch
+
+from _numba_gelu_sum import arguments, arrays, layout
+from _numba_gelu_sum.arithmetic import WORD, Arithmetic
+from _numba_gelu_sum.cuda import backward, parts, plan, sweep, tiles
+
+_thread = threading.local()
+_regions = []
+
+
+class _Compiled(Arithmetic):
+    def jit(self, function):
+        return numba.njit(function)
+
+
+@functools.cache
+def _scalar(dtype, name, *options):
+    function = getattr(_Compiled(dtype), name)(*options)
+    if name == "decoder":
+        return lambda word: _Compiled(dtype).real(function(int(word)))
+    return function
+
+
+class _Arithmetic(Arithmetic):
+    def __init__(self, dtype, capability):
+        super().__init__(dtype)
+
+    def jit(self, function):
+        return function
+
+    def exp2(self):
+        tiny = np.finfo(self.real).minexp
+        return lambda p: self.real(0) if p < tiny else np.exp2(p)
+
+    def decoder(self, dtype):
+        return _scalar(self.dtype, "decoder", dtype)
+
+    def encoder(self, dtype):
+        return _scalar(self.dtype, "encoder", dtype)
+
+    def pair_encoder(self, dtype):
+        encode = self.encoder(dtype)
+        return lambda low, high: ctypes.c_int32(encode(low) | encode(high) << 16).value
+
+
+def _integer(bits):
+    def cast(value):
+        assert -(1 << bits - 1) <= value < 1 << bits - 1
+        return int(value)
+
+    return cast
+
+
+def _locate(index, axes):
+    bits, offsets = _thread.bits, [0, 0]
+    for a, (size, magic, shift, *strides) in enumerate(axes):
+        position = index
+        if a < len(axes) - 1:
+            index = 2 * index * (magic % (1 << bits)) >> bits >> shift
+            position -= index * size
+        offsets = [o + position * s for o, s in zip(offsets, strides, strict=True)]
+    return offsets
+
+
+def _global(address, length):
+    address = int(address)
+    assert address % length == 0, "misaligned access"
+    assert any(low <= address <= high - length for low, high in _regions), "out of bounds"
+    return np.frombuffer((ctypes.c_char * length).from_address(address), np.uint8)
+
+
+def _shared(address, length):
+    assert address % length == 0 and 0 <= address <= len(_thread.shared) - length
+    return _thread.shared[address : address + length]
+
+
+def _registers(dtype, width):
+    length = width * layout.ITEMSIZE[dtype]
+    return length, np.int16 if length == 2 else parts.register_type(dtype)
+
+
+def _loader(dtype, width):
+    length, register = _registers(dtype, width)
+
+    def load(address, words, at):
+        loaded = _global(address, length).view(register)
+        words[at : at + len(loaded)] = loaded
+
+    return load
+
+
+def _storer(dtype, width):
+    length, register = _registers(dtype, width)
+
+    def store(address, words, at):
+        target = _global(address, length).view(register)
+        target[:] = words[at : at + len(target)].astype(register)
+
+    return store
+
+
+def _shared_access(dtype):
+    def element(address):
+        return _shared(address, layout.ITEMSIZE[dtype]).view(WORD[dtype])
+
+    def write(address, word):
+        element(address)[0] = np.int64(word).astype(WORD[dtype])
+
+    return lambda address: element(address)[0], write
+
+
+def _copy(shared, address):
+    _shared(shared, 16)[:] = _global(address, 16)
+
+
+_INTRINSICS = SimpleNamespace(
+    CudaArithmetic=_Arithmetic,
+    integer=_integer,
+    locate=_locate,
+    loader=_loader,
+    storer=_storer,
+    shared_memory=lambda: lambda: 0,
+    shared_access=_shared_access,
+    packet_copier=lambda capability: (_copy, lambda: None),
+    unrolled=lambda times, body: lambda arguments: [body(i, *arguments) for i in range(times)],
+)
+
+
+class _Cuda:
+    local = SimpleNamespace(array=lambda length, dtype: np.full(length, -77, dtype))
+
+    def __getattr__(self, name):
+        return getattr(_thread, name)
+
+
+def _python(argument):
+    if isinstance(argument, tuple):
+        return tuple(map(_python, argument))
+    return int(argument) if isinstance(argument, np.integer) else argument
+
+
+def _run(launch, *pointers):
+    values = list(_python(launch.arguments))
+    offsets = (launch.x_offset, launch.out_offset, 0)
+    for slot, pointer, offset in zip(launch.pointer_slots, pointers, offsets, strict=False):
+        values[slot] = pointer + offset
+    module = {"tiles": tiles, "backward": backward}.get(launch.variant.family, sweep)
+    threads = [SimpleNamespace(x=x, y=y) for y, x in np.ndindex(launch.block[::-1])]
+
+    def run_thread(index, block, shared, barrier):
+        _thread.__dict__.update(
+            threadIdx=index,
+            blockIdx=block,
+            blockDim=SimpleNamespace(x=launch.block[0], y=launch.block[1]),
+            syncthreads=barrier.wait,
+            shared=shared,
+            bits=launch.variant.index_bits,
+        )
+        try:
+            with np.errstate(all="ignore"):
+                kernel(*values)
+        except threading.BrokenBarrierError:
+            assert barrier.broken  # the thread that broke it reports why
+        except BaseException:
+            barrier.abort()
+            raise
+
+    stand_ins = {"cuda": _Cuda(), "intrinsics": _INTRINSICS}
+    with (
+        mock.patch.multiple(module, **stand_ins),
+        mock.patch.multiple(parts, **stand_ins),
+        ThreadPoolExecutor(len(threads)) as pool,
+    ):
+        kernel = module.build(launch.variant, (9, 0))
+        for x, y in np.ndindex(launch.grid):
+            block = SimpleNamespace(x=x, y=y)
+            shared = np.full(launch.shared_bytes, 0xFF, np.uint8)
+            barrier = threading.Barrier(len(threads), timeout=60)
+            for future in [pool.submit(run_thread, t, block, shared, barrier) for t in threads]:
+                future.result()
+            assert not barrier.broken, "not every thread reached a barrier"
+
+
+def _allow(*tensors):
+    views = [arrays.tensor_view(tensor) for tensor in tensors]
+    _regions.clear()
+    for pointer, shape, strides, dtype in views:
+        span = sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
+        _regions.append((pointer, pointer + span + layout.ITEMSIZE[dtype]))
+    return views
+
+
+def reduce(x, dim, mean=False, form="none", out=None):
+    """The result, and the launches that made it."""
+    request = arguments.request(x.dim(), dim, False, mean, form)
+    if out is None:
+        out = x.new_full(layout.result_shape(x.shape, request.dims, False), torch.nan)
+    scratch = torch.full((1 << 16,), torch.nan, dtype=torch.float64)
+    job = layout.reduction(*_allow(x, out, scratch)[:2], request)
+    with mock.patch.object(plan, "_PLAIN_TERMS", -1):  # Numba's simulator tests that kernel
+        launches = plan.plan_reduction(job, 4)
+    stops = [x, scratch, out] if len(launches) == 2 else [x, out]
+    for launch, source, target in zip(launches, stops, stops[1:], strict=False):
+        _run(launch, source.data_ptr(), target.data_ptr())
+    return out, launches
+
+
+def gradient(incoming, x, dim, mean=False, form="none"):
+    out = torch.full_like(x, torch.nan)
+    request = arguments.request(x.dim(), dim, False, mean, form)
+    launch = plan.plan_gradient(layout.gradient(*_allow(x, incoming, out), request))
+    _run(launch, x.data_ptr(), out.data_ptr(), incoming.data_ptr())
+    return out, launch

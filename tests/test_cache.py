@@ -1,0 +1,86 @@
+"""The disk cache never serves wrong code, and its faults never reach the caller."""
+
+import errno
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from _numba_gelu_sum import cache
+from _numba_gelu_sum.cpu import compiler, plan
+
+CALL = """
+    import sys, torch
+    from numba_gelu_sum import gelu_sum
+
+    print(gelu_sum(torch.full((2, 1), 8.0, device="{}")).item(), "numba" in sys.modules)
+"""
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("NUMBA_GELU_SUM_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def test_processes_race_to_fill_it_and_the_next_compiles_nothing(python, folder, device):
+    with ThreadPoolExecutor(3) as pool:
+        scripts = [CALL.format(device) + "\n" * n for n in range(3)]
+        assert {printed.split()[0] for printed in pool.map(python, scripts)} == {"16.0"}
+    (entry,) = folder.iterdir()
+    assert python(CALL.format(device)) == "16.0 False"
+    entry.write_bytes(entry.read_bytes()[:-100])
+    assert python(CALL.format(device)) == "16.0 True"
+
+
+def test_a_home_that_cannot_be_written(python, tmp_path):
+    (tmp_path / "file").touch()
+    unset = dict.fromkeys(["NUMBA_GELU_SUM_CACHE_DIR", "NUMBA_CACHE_DIR", "XDG_CACHE_HOME"], "")
+    assert python(CALL.format("cpu"), "-B", HOME=str(tmp_path / "file"), **unset) == "16.0 True"
+
+
+@pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:-1], lambda b: b[:-1] + b"?"])
+def test_a_damaged_entry_is_rebuilt(folder, damage):
+    cache.fetch("key", lambda: b"first")
+    (entry,) = folder.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert cache.fetch("key", lambda: b"second") == b"second"
+    assert cache.fetch("key", lambda: b"third") == b"second"
+
+
+def test_an_entry_under_another_name_is_not_served(folder):
+    cache.fetch("one", lambda: b"one"), cache.fetch("two", lambda: b"two")
+    first, second = folder.iterdir()
+    first.write_bytes(second.read_bytes())
+    assert [cache.fetch(key, key.encode) for key in ("one", "two")] == [b"one", b"two"]
+
+
+@pytest.mark.parametrize("change", [("_SOURCES", "edited"), ("_toolchain", lambda: "upgraded")])
+def test_a_change_of_source_or_versions_misses(folder, monkeypatch, change):
+    cache.fetch("key", lambda: b"old")
+    monkeypatch.setattr(cache, *change)
+    assert cache.fetch("key", lambda: b"new") == b"new"
+
+
+def test_an_edit_to_any_source_file_is_seen(monkeypatch):
+    before, read = cache._hash_sources(), Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda p: read(p) + b"#" * (p.name == "parts.py"))
+    assert cache._hash_sources() != before
+
+
+def test_the_processor_is_part_of_the_key(monkeypatch):
+    keys = []
+    fetch = cache.fetch
+    monkeypatch.setattr(cache, "fetch", lambda key, build: keys.append(key) or fetch(key, build))
+    compiler._link(plan.Variant("reduce", "float32", "float32", "none"))
+    assert repr(compiler._processor()) in repr(keys)
+
+
+def test_a_full_disk_leaves_nothing_behind(folder, monkeypatch):
+    def full(path, data):
+        path.touch()
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", full)
+    assert cache.fetch("key", lambda: b"code") == b"code"
+    assert not list(folder.iterdir())

@@ -1,0 +1,60 @@
+"""Every kernel family compiles to the instructions it is meant to have. No GPU is needed."""
+
+import re
+
+import pytest
+import torch
+from cases import FAMILIES, gpu_launches, gpu_plan
+
+from _numba_gelu_sum import layout
+from _numba_gelu_sum.cuda import plan
+
+pytest.importorskip("numba_cuda", reason="needs numba-cuda")
+from _numba_gelu_sum.cuda import compiler, launch
+
+FIRST_OF_EACH = list({case.family: case for case in reversed(FAMILIES)}.values())
+
+
+def backward_launch(dtype):
+    x, incoming = (layout.dense_view(shape, dtype) for shape in ((4, 64), (64,)))
+    return plan.plan_gradient(layout.gradient(x, incoming, x, layout.Request((0,), False, 1, "none")))
+
+
+def compiled(planned, capability):
+    """The PTX, once it is known to assemble and to take the arguments as they are packed."""
+    text = compiler.ptx(planned, capability)
+    assert compiler._assemble(text, capability).startswith(b"\x7fELF")
+    entry = text[text.index(".entry") :]
+    offset = 0
+    for bits in re.findall(r"\.param \.[usfb](\d+)", entry[: entry.index(")")]):
+        size = int(bits) // 8
+        offset += -offset % size + size
+    assert offset == len(launch.pack_arguments(planned))
+    return text
+
+
+@pytest.mark.parametrize("capability", [(7, 5), (9, 0)], ids=str)
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("case", [*FIRST_OF_EACH, "backward"], ids=str)
+def test_tuned_kernels_load_wide_and_stay_in_float32_registers(case, dtype, capability):
+    if case == "backward":
+        planned = backward_launch(dtype)
+    else:
+        planned = gpu_launches(case.tensor(getattr(torch, dtype), "cpu"), case.dim)[0]
+    text = compiled(planned, capability)
+    wide = re.search(r"ld\.global\S*\.(v4\.b32|v2\.b64)|cp\.async\.cg", text)
+    assert bool(wide) == (planned.variant.family != "strided")
+    assert "ex2.approx" in text
+    assert ".f64" not in text
+    assert not re.search(r"\b(ld|st)\.local|\batom\.|\bred\.", text)
+
+
+@pytest.mark.parametrize("capability", [(7, 5), (9, 0)], ids=str)
+def test_plain_kernel_and_second_pass_stay_in_float32(capability):
+    for planned in (gpu_plan((4, 14, 40), 0)[1][0], gpu_plan((1 << 20,), 0)[1][1]):
+        assert ".f64" not in compiled(planned, capability)
+
+
+@pytest.mark.parametrize("form", ["none", "tanh"])
+def test_float64_and_wide_indices_compile(form):
+    assert "fma.rn.f64" in compiled(gpu_plan((9, 1 << 32), 0, "float64", form)[1][0], (7, 5))

@@ -1,0 +1,56 @@
+"""The private names of PyTorch and Numba still mean what `private.py` takes them to mean."""
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
+
+from _numba_gelu_sum import private
+from _numba_gelu_sum.cpu import compiler, plan
+
+
+@pytest.mark.parametrize(
+    "watcher", [forward_ad.dual_level, lambda: torch.device("cpu"), lambda: FlopCounterMode(display=False)]
+)
+def test_modes_are_noticed(watcher):
+    with watcher():
+        assert private.pytorch_is_watching()
+    assert not private.pytorch_is_watching()
+
+
+def test_transforms_are_noticed():
+    seen = []
+
+    def look(x):
+        seen.append((private.pytorch_is_watching(), private.is_transformed(x), private.has_bytes(x)))
+        return x.sum()
+
+    for transform in (torch.func.grad, torch.func.vmap, torch.func.functionalize):
+        transform(look)(torch.ones(2))
+    assert seen == [(True, True, False)] * 3
+    assert private.has_bytes(torch.ones(2)) and private.has_bytes(torch.ones(0))
+
+
+def test_autocast_is_noticed(device):
+    with torch.autocast(device):
+        assert private.any_autocast()
+    assert not private.any_autocast()
+
+
+def test_the_quick_allocator(device):
+    tensor = private.quick_allocator(device)((2, 3), (3, 1), torch.float16)
+    assert (tensor.shape, tensor.dtype, tensor.device.type) == ((2, 3), torch.float16, device)
+    assert tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
+
+
+@pytest.mark.gpu
+def test_the_raw_stream_and_device():
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        assert private.raw_stream(private.current_device()) == stream.cuda_stream
+
+
+@pytest.mark.parametrize("kernel", ["reduce", "backward"])
+def test_cpu_kernels_need_nothing_of_numba_and_are_vectorised(kernel):
+    module = compiler.standalone_module(plan.Variant(kernel, "bfloat16", "bfloat16", "none"))
+    assert all(f.name.startswith("llvm.") for f in module.functions if f.is_declaration)
+    assert " x float>" in str(module)

@@ -1,0 +1,137 @@
+"""Imports, threads, forks and long runs. Most need a new process."""
+
+import os
+import sys
+
+import pytest
+import torch
+
+from _numba_gelu_sum import tensors
+from numba_gelu_sum import gelu_sum
+
+needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+
+
+def test_import_and_a_cpu_call_leave_the_process_alone(python, tmp_path):
+    script = """
+        import os, sys, torch
+        torch.set_num_threads(3)
+        from numba_gelu_sum import gelu_sum
+
+        assert "numba" not in sys.modules and not os.path.exists(os.environ["NUMBA_GELU_SUM_CACHE_DIR"])
+        gelu_sum(torch.ones(64, 65536))
+        print(torch.cuda.is_initialized(), "numba.cuda" in sys.modules, torch.get_num_threads())
+    """
+    assert python(script, NUMBA_GELU_SUM_CACHE_DIR=str(tmp_path / "cache")) == "False False 3"
+
+
+def test_no_warning_and_no_changed_setting(python, device, tmp_path):
+    script = f"""
+        import numba, numpy, torch
+
+        def settings():
+            config = {{k: v for k, v in vars(numba.config).items() if k.isupper()}}
+            return config, "row_stack" in vars(numpy), numpy.geterr()
+
+        before = settings()
+        from numba_gelu_sum import gelu_sum
+        a = torch.tensor([[8.0, 9, 10], [11, 12, 13]], device="{device}")
+        print(gelu_sum(a).tolist(), gelu_sum(a.half()).tolist()[0])
+        after = settings()
+        assert after[1:] == before[1:]
+        # Importing numba.cuda makes settings of its own.
+        assert all(after[0][k] == v for k, v in before[0].items() if "CUDA_DEFAULT" not in k)
+    """
+    printed = python(script, "-W", "error", NUMBA_GELU_SUM_CACHE_DIR=str(tmp_path))
+    assert printed == "[19.0, 21.0, 23.0] 19.0"
+
+
+def test_without_numba_cuda_the_cpu_works_and_the_gpu_says_what_to_install(python, tmp_path):
+    script = """
+        import sys, types, pytest, torch
+        sys.modules["numba_cuda"] = sys.modules["numba.cuda"] = sys.modules["cuda.bindings"] = None
+        from numba_gelu_sum import gelu_sum
+
+        interface = {"version": 3, "shape": (0, 3), "typestr": "<f4", "data": (0, False)}
+        with pytest.raises(ImportError, match='pip install "numba-cuda'):
+            gelu_sum(types.SimpleNamespace(__cuda_array_interface__=interface))
+        print(gelu_sum(torch.full((2, 1), 8.0)).item())
+    """
+    assert python(script, NUMBA_GELU_SUM_CACHE_DIR=str(tmp_path)) == "16.0"
+
+
+def test_eight_threads_at_once_from_the_first_call(python, device, tmp_path):
+    script = f"""
+        import contextlib, sys, threading, torch
+        from concurrent.futures import ThreadPoolExecutor
+        from numba_gelu_sum import gelu_sum
+
+        sys.setswitchinterval(1e-5)
+        barrier = threading.Barrier(8)
+
+        def work(value):
+            on_gpu = "{device}" == "cuda"
+            with torch.cuda.stream(torch.cuda.Stream()) if on_gpu else contextlib.nullcontext():
+                xs = [torch.full((rows, 8), value, device="{device}") for rows in (4, 50_000)]
+                barrier.wait()
+                results = [(len(x), gelu_sum(x)) for _ in range(200) for x in xs]
+                return all((result == rows * value).all() for rows, result in results)
+
+        with ThreadPoolExecutor(8) as pool:
+            print(all(pool.map(work, map(float, range(8, 16)))))
+    """
+    assert python(script, NUMBA_GELU_SUM_CACHE_DIR=str(tmp_path)) == "True"
+
+
+@needs_fork
+@pytest.mark.parametrize("parent_runs_it", [True, False])
+def test_forked_workers(python, parent_runs_it):
+    script = f"""
+        import torch
+
+        def job(threads):
+            from numba_gelu_sum import gelu_sum
+            torch.set_num_threads(threads)
+            return set(gelu_sum(x).tolist())
+
+        x = torch.full((512, 8192), 8.0).abs()  # PyTorch's own threads have started
+        if {parent_runs_it}:
+            job(2)
+        loader = torch.utils.data.DataLoader(
+            [1, 2, 4, 1], None, collate_fn=job, num_workers=2, multiprocessing_context="fork", timeout=200
+        )
+        print(list(loader))
+    """
+    assert python(script) == str([{4096.0}] * 4)
+
+
+def test_a_call_at_exit(python):
+    script = """
+        import atexit, torch
+        from numba_gelu_sum import gelu_sum
+
+        x = torch.full((512, 8192), 8.0)
+        gelu_sum(x)
+        atexit.register(lambda: print(gelu_sum(x)[0].item()))
+    """
+    assert python(script) == "4096.0"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the resident size from /proc")
+def test_memory_stays_bounded_over_many_calls_and_shapes(device):
+    def resident():
+        with open("/proc/self/statm") as statm:
+            return int(statm.read().split()[1]) * os.sysconf("SC_PAGESIZE")
+
+    def run(widths, repeats):
+        for width in widths:
+            x = storage[: 2 * width].view(2, width)
+            for _ in range(repeats):
+                result = gelu_sum(x)
+        assert (result == 16).all()
+        return resident(), torch.cuda.memory_allocated() if device == "cuda" else 0
+
+    storage = torch.full((20_000,), 8.0, device=device)
+    before, after = run(range(1, 2500), 1), run(range(2500, 7500), 20)
+    assert after[0] - before[0] < 16 << 20 and after[1] <= before[1] + (1 << 20)
+    assert len(tensors.plans) <= tensors._MOST_PLANS

@@ -1,0 +1,184 @@
+"""Compilers, tracers, modes, subclasses and modules all see the call."""
+
+import copy
+import io
+import pickle
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from cases import assert_right, assert_right_gradient
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from _numba_gelu_sum import ops, routes
+from numba_gelu_sum import GeluMean, GeluSum, ModelNew, gelu_mean, gelu_sum
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("options", [(1, [0], False, "none"), (None, [0, 2], True, "tanh")], ids=str)
+def test_opcheck(device, options):
+    x = torch.randn(5, 4, 3, device=device).permute(2, 0, 1).requires_grad_()
+    incoming = torch.randn_like(ops.gelu_reduce(x, *options, torch.float32), requires_grad=True)
+    reports = [
+        torch.library.opcheck(ops.gelu_reduce, (x, *options, torch.float32)),
+        torch.library.opcheck(ops.gelu_reduce_backward, (incoming.detach(), x.detach(), *options)),
+        torch.library.opcheck(ops.gelu_reduce_backward, (incoming, x, *options)),
+    ]
+    assert {outcome for report in reports for outcome in report.values()} == {"SUCCESS"}
+
+
+def test_the_operators_check_their_arguments(a):
+    with pytest.raises(ValueError, match="incoming must have shape"):
+        ops.gelu_reduce_backward(a[0, :2], a, 1, [0], False, "none")
+    with pytest.raises(IndexError):
+        ops.gelu_reduce(a, 1, [2], False, "none", a.dtype)
+
+
+@pytest.mark.parametrize("options", [{}, {"dynamic": True}, {"mode": "reduce-overhead"}], ids=str)
+def test_compile(device, options):
+    pool = GeluMean((0, 2), approximate="tanh")
+    compiled = torch.compile(lambda x: pool(x.transpose(0, 2) * 2), fullgraph=True, **options)
+    for shape in [(5, 6, 7)] * 3 + [(9, 4, 11)]:
+        x = torch.randn(shape, device=device, requires_grad=True)
+        result = compiled(x)
+        assert_right(result, 2 * x, (0, 2), approximate="tanh", mean=True)
+        incoming = torch.randn_like(result)
+        (gradient,) = torch.autograd.grad(result, x, incoming)
+        assert_right_gradient(gradient / 2, 2 * x, incoming, (0, 2), "tanh", mean=True)
+
+
+def test_dynamic_shapes_compile_once(device):
+    graphs = []
+    compiled = torch.compile(
+        gelu_mean, backend=lambda graph, inputs: graphs.append(graph) or graph, dynamic=True
+    )
+    for rows in (3, 4, 17):
+        assert compiled(torch.full((rows, 2), 8.0, device=device)).tolist() == [8, 8]
+    assert len(graphs) == 1
+
+
+def test_compile_with_out(a):
+    out = torch.zeros_like(a[0])
+    torch.compile(lambda x: gelu_sum(x, out=out), fullgraph=True, backend="aot_eager")(a)
+    assert out.tolist() == [19, 21, 23]
+
+
+def test_a_numpy_call_inside_compile():
+    compiled = torch.compile(lambda x: gelu_sum(x) + 1, backend="eager")
+    assert compiled(np.full((2, 3), 8.0)).tolist() == [17, 17, 17]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_jvp_is_never_silently_zero(device, compiled):
+    def tangent(x):
+        return torch.func.jvp(gelu_sum, (x,), (torch.ones_like(x),))[1]
+
+    run = torch.compile(tangent, fullgraph=True) if compiled else tangent
+    assert run(torch.zeros(2, 3, device=device)).tolist() == [1, 1, 1]
+
+
+def exported(module, x, strict):
+    shapes = ({0: torch.export.Dim("rows")},)
+    file = io.BytesIO()
+    torch.export.save(torch.export.export(module, (x,), dynamic_shapes=shapes, strict=strict), file)
+    file.seek(0)
+    return torch.export.load(file).module()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize(
+    "trace",
+    [
+        lambda module, x: exported(module, x, strict=False),
+        lambda module, x: exported(module, x, strict=True),
+        lambda module, x: make_fx(module)(x),
+        lambda module, x: make_fx(module, tracing_mode="symbolic")(x),
+        lambda module, x: torch.fx.symbolic_trace(module),
+        torch.jit.trace,
+    ],
+)
+def test_tracers_record_the_call_and_no_constant(a, trace):
+    module = GeluMean()
+    module(a)
+    traced = trace(module, a)
+    x = torch.randn(5, 3, device=a.device, requires_grad=True)
+    result = traced(x)
+    assert_right(result, x, mean=True)
+    result.sum().backward()
+    assert_right_gradient(x.grad, x, torch.ones_like(result), mean=True)
+
+
+def test_modes_see_forward_and_backward(a):
+    seen = []
+
+    class Log(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **(kwargs or {}))
+
+    gelu_sum(a.requires_grad_())
+    with Log():
+        gelu_sum(a).sum().backward()
+    assert {ops.gelu_reduce, ops.gelu_reduce_backward} <= set(seen)
+    with torch.device("meta"):
+        assert gelu_sum(a).tolist() == [19, 21, 23]
+
+
+def test_subclasses(a):
+    class Tagged(torch.Tensor):
+        pass
+
+    result = gelu_sum(a.as_subclass(Tagged))
+    assert type(result) is Tagged and result.tolist() == [19, 21, 23]
+    pair = gelu_sum(TwoTensor(a, a + 1))
+    assert (pair.a.tolist(), pair.b.tolist()) == ([19, 21, 23], [21, 23, 25])
+    assert gelu_sum(torch._efficientzerotensor((2, 3), device=a.device)).tolist() == [0, 0, 0]
+
+
+def test_meta_and_fake_tensors(a):
+    gelu_sum(a, 1, True, dtype=torch.float16)
+    with FakeTensorMode() as mode:
+        fake = gelu_sum(mode.from_tensor(a), 1, True, dtype=torch.float16)
+    meta = gelu_sum(a.to("meta"), 1, True, dtype=torch.float16)
+    for result, device in ((fake, a.device), (meta, torch.device("meta"))):
+        assert (result.shape, result.dtype, result.device) == ((2, 1), torch.float16, device)
+    assert gelu_sum(torch.empty(9, 3, device="meta")[4:]).is_meta
+
+
+def test_other_devices_get_the_plain_expression(monkeypatch):
+    monkeypatch.setattr(routes, "has_kernels", lambda x: False)
+    x = torch.randn(3, 4)
+    request, dtype = routes.check_tensor_call(x, 1, True, True, "tanh", None)
+    wanted = F.gelu(x, approximate="tanh").mean(1, True)
+    assert torch.equal(routes._in_sight(x, request, dtype), wanted)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64], ids=str)
+def test_autocast_gives_the_dtype_of_the_plain_expression(device, dtype):
+    x = torch.full((8192, 2), 8.0, dtype=dtype, device=device, requires_grad=True)
+    compiled = torch.compile(gelu_sum, fullgraph=True, backend="aot_eager")
+    assert gelu_sum(x).dtype == dtype
+    with torch.autocast(device):
+        for ours, plain in ((gelu_sum, torch.sum), (compiled, torch.sum), (gelu_mean, torch.mean)):
+            torch.testing.assert_close(ours(x), plain(F.gelu(x), 0), rtol=0, atol=0)
+        result = gelu_sum(x)
+    assert (torch.autograd.grad(result.sum(), x)[0] - 1).abs().max() < 1e-12
+    assert gelu_sum(x).dtype == dtype
+
+
+def test_modules(a):
+    module = GeluSum(dim=[1], keepdim=True, approximate="tanh")
+    for clone in (module, copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
+        assert repr(clone) == "GeluSum(dim=(1,), keepdim=True, approximate='tanh')"
+        assert clone(a).tolist() == [[27], [36]]
+    assert not module.state_dict()
+    assert ModelNew()(a).tolist() == [19, 21, 23]
+    assert GeluMean(None)(a).tolist() == 10.5

@@ -1,0 +1,87 @@
+"""What each of two gloo ranks checks. `test_distributed.py` starts them."""
+
+import datetime
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
+
+from numba_gelu_sum import GeluMean, gelu_mean, gelu_sum
+
+
+def compiled_first(mesh):
+    x = torch.randn(5, 3, dtype=torch.float64)
+    compiled = torch.compile(gelu_mean, fullgraph=True, backend="aot_eager")
+    result = compiled(distribute_tensor(x, mesh, [Shard(0)]))
+    torch.testing.assert_close(result.full_tensor(), F.gelu(x).mean(0))
+
+
+def integers(mesh):
+    a = distribute_tensor(torch.tensor([[8.0, 9, 10], [11, 12, 13]]), mesh, [Shard(0)])
+    assert gelu_sum(a).full_tensor().tolist() == [19, 21, 23]
+    with torch.inference_mode():
+        assert gelu_sum(a + 1).full_tensor().tolist() == [21, 23, 25]
+
+
+def shards(mesh):
+    """Uneven shards, one of them empty, forward and backward, with no communication."""
+    whole = torch.randn(5, 1, 7, dtype=torch.float64, requires_grad=True)
+    for placed, dim, keepdim, wanted in [
+        (Shard(0), 0, False, Partial()),
+        (Shard(1), (1, 2), False, Partial()),
+        (Shard(0), 2, False, Shard(0)),
+        (Shard(2), 0, False, Shard(1)),
+        (Shard(2), 0, True, Shard(2)),
+        (Shard(2), None, False, Partial()),
+        (Replicate(), 0, False, Replicate()),
+    ]:
+        for ours, plain in ((gelu_sum, torch.sum), (gelu_mean, torch.mean)):
+            expected = plain(F.gelu(whole), dim, keepdim)
+            incoming = torch.randn_like(expected)
+            spread = distribute_tensor(incoming, mesh, [Replicate() if wanted.is_partial() else wanted])
+            x = distribute_tensor(whole.detach(), mesh, [placed]).requires_grad_()
+            with CommDebugMode() as communication:
+                result = ours(x, dim, keepdim)
+                (gradient,) = torch.autograd.grad(result, x, spread)
+            assert communication.get_total_counts() == 0
+            assert (result.placements, gradient.placements) == ((wanted,), (placed,))
+            torch.testing.assert_close(result.full_tensor(), expected)
+            (whole_gradient,) = torch.autograd.grad(expected, whole, incoming)
+            torch.testing.assert_close(gradient.full_tensor(), whole_gradient)
+
+
+def partial_input(mesh):
+    parts = torch.randn(2, 4, 6, dtype=torch.float64)
+    x = DTensor.from_local(parts[dist.get_rank()], mesh, [Partial()]).requires_grad_()
+    whole = parts.sum(0).requires_grad_()
+    result, expected = gelu_mean(x).full_tensor(), F.gelu(whole).mean(0)
+    torch.testing.assert_close(result, expected)
+    (result.square().sum() + expected.square().sum()).backward()
+    torch.testing.assert_close(x.grad.full_tensor(), whole.grad)
+
+
+def data_parallel(mesh):
+    model = nn.Sequential(nn.Linear(3, 4), GeluMean(1)).double()
+    batch = torch.randn(2, 6, 5, 3, dtype=torch.float64)
+    loss = F.gelu(model[0](batch)).mean(2).square().mean()
+    expected = torch.autograd.grad(loss, list(model.parameters()))
+    parallel = nn.parallel.DistributedDataParallel(model)
+    parallel(batch[dist.get_rank()]).square().mean().backward()
+    torch.testing.assert_close([p.grad for p in model.parameters()], expected)
+
+
+def run(rank, rendezvous):
+    timeout = datetime.timedelta(seconds=200)
+    dist.init_process_group("gloo", f"file://{rendezvous}", timeout, 2, rank)
+    mesh = init_device_mesh("cpu", (2,))
+    for check in (compiled_first, integers, shards, partial_input, data_parallel):
+        torch.manual_seed(0)
+        check(mesh)
+        if rank == 0:
+            print(check.__name__, flush=True)
+    dist.barrier()
+    dist.destroy_process_group()
