@@ -16,6 +16,7 @@ from torch.overrides import handle_torch_function
 
 from _numba_gelu_sum import arguments as _arguments
 from _numba_gelu_sum import explain as _explain
+from _numba_gelu_sum import private as _private
 from _numba_gelu_sum.routes import reduce as _reduce
 
 if TYPE_CHECKING:
@@ -149,6 +150,7 @@ def explain(x: Any, dim: _Dim = 0) -> str:
 def __getattr__(name: str) -> Any:
     # Importing numba.cuda takes half a second, and a CPU user may not have it.
     if name == "gelu_sum_kernel":
+        _private.load_numba_cuda()
         from _numba_gelu_sum.cuda.plain import gelu_sum_kernel
 
         return gelu_sum_kernel

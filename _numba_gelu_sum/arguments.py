@@ -36,7 +36,9 @@ def integers(dim: Any) -> list[int]:
     given = dim if isinstance(dim, (tuple, list)) else [dim]
     for one in given:
         if isinstance(one, bool) or not isinstance(one, (int, np.integer, torch.SymInt)):
-            raise TypeError(f"dim must be an integer, a tuple or list of them, or None, got {dim!r}")
+            raise TypeError(
+                f"dim must be an integer, a tuple or list of them, or None, got {dim!r}"
+            )
     return [operator.index(one) for one in given]
 
 

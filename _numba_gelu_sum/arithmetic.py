@@ -59,15 +59,20 @@ class Arithmetic:
         return self.jit(lambda value: one / value)
 
     def polynomial(self, lowest_first: tuple[float, ...]) -> Function:
-        coefficients = tuple(self.real(c) for c in reversed(lowest_first))
+        """Horner's rule, written out: LLVM neither unrolls nor vectorises a long loop."""
+        real = numba.from_dtype(self.real)
 
-        def horner(t: Any) -> Any:
-            value = coefficients[0]
-            for i in range(1, len(coefficients)):
-                value = value * t + coefficients[i]
-            return value
+        @intrinsic
+        def horner(typing: Any, t: Any) -> Any:
+            def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+                value, *others = (context.get_constant(real, c) for c in reversed(lowest_first))
+                for coefficient in others:
+                    value = builder.fadd(builder.fmul(value, args[0]), coefficient)
+                return value
 
-        return self.jit(horner)
+            return real(real), generate
+
+        return horner
 
     def exp2(self) -> Function:
         """2**p for p <= 0, and exactly 0 below the smallest normal number."""

@@ -61,7 +61,9 @@ def _folder() -> Path:
 @functools.cache
 def _toolchain() -> tuple[object, ...]:
     settings = sorted(
-        item for item in os.environ.items() if item[0].startswith("NUMBA_") and "CACHE" not in item[0]
+        item
+        for item in os.environ.items()
+        if item[0].startswith("NUMBA_") and "CACHE" not in item[0]
     )
     versions = [metadata.version(name) for name in ("numba", "llvmlite", "numpy")]
     return sys.version, versions, settings

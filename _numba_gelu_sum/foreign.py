@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from . import arguments, arrays, layout, program, tensors
+from . import arguments, arrays, layout, private, program, tensors
 from .layout import PACKET, Request, View
 
 
@@ -66,7 +66,9 @@ def _owner(view: View, argument: str) -> int:
 
 def _checked_out(source: Foreign, out: Any, result: View) -> Foreign:
     if isinstance(out, torch.Tensor):
-        raise TypeError(f"out must be an array of x's kind, {type(source.array).__name__}, got a tensor")
+        raise TypeError(
+            f"out must be an array of x's kind, {type(source.array).__name__}, got a tensor"
+        )
     if isinstance(out, np.ndarray) != (source.device == program.CPU) and hasattr(out, "shape"):
         raise ValueError(f"out must be on x's device, got a {type(out).__name__} on another")
     if (dtype := getattr(out, "dtype", None)) is not None and getattr(dtype, "kind", "f") in "biuc":
@@ -131,6 +133,7 @@ def _is_cupy(array: Any) -> bool:
 def _empty_like(source: Foreign, shape: tuple[int, ...], dtype: str) -> Any:
     if _is_cupy(source.array):
         return sys.modules["cupy"].empty(shape, _numpy_dtype(dtype))
+    private.load_numba_cuda()
     from numba import cuda
 
     # An unknown producer's stream may be destroyed before the result is read.

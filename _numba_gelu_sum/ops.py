@@ -8,11 +8,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
-from . import arguments, composite, private, tensors
-from .layout import Request, result_shape
+from . import arguments, composite, private, shortcuts, tensors
+from .layout import PACKET, Request, result_shape
+from .private import watching_from_python
 
 _OPTIONS = "SymInt? divisor, int[] dim, bool keepdim, str approximate"
 _library = torch.library.Library("numba_gelu_sum", "DEF")
@@ -37,30 +39,40 @@ def is_plain(x: Tensor) -> bool:
     return type(x) in PLAIN and (x.is_cuda or x.is_cpu) and not x.is_neg() and private.has_bytes(x)
 
 
-class Differentiable(torch.autograd.Function):
-    """Records `compute()`, a forward pass by any route, in the autograd graph."""
+class GeluReduce(torch.autograd.Function):
+    """Records a forward pass by any route: `job` is (request, shortcuts, function, its argument).
+
+    Calls that repeat one another share their list of shortcuts to a backward kernel. Autograd's
+    thread starts cold, so each Python step here costs a small call about 1%.
+    """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, request: Request, compute: Any) -> Any:
+    def forward(ctx: Any, x: Tensor, job: tuple[Request, list[Any] | None, Any, Any]) -> Any:
         ctx.save_for_backward(x)
-        ctx.request = request
-        return compute()
+        ctx.request, ctx.shortcuts, compute, argument = job
+        return compute(argument)
 
     @staticmethod
-    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, None, None]:
-        (x,) = ctx.saved_tensors
-        if (
-            not torch.compiler.is_dynamo_compiling()
-            and not torch.is_grad_enabled()
-            and not private.pytorch_is_watching()
-            and is_plain(x)
-            and is_plain(incoming)
+    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, None]:
+        (x,), known = ctx.saved_tensors, ctx.shortcuts
+        if not (
+            known is None or is_dynamo_compiling() or is_grad_enabled() or watching_from_python()
         ):
-            return tensors.backward(incoming, x, ctx.request), None, None
-        return gelu_reduce_backward(incoming, x, *_options(ctx.request)), None, None
+            for recognises, launch in known:
+                if recognises(x, incoming):
+                    address, weights = x.data_ptr(), incoming.data_ptr()
+                    if address and weights and not (address | weights) % PACKET:
+                        return launch(address, weights), None
+            if is_plain(x) and is_plain(incoming) and not private.pytorch_is_watching():
+                launch = tensors.backward(incoming, x, ctx.request)
+                address, weights = x.data_ptr(), incoming.data_ptr()
+                if address and weights and not (address | weights) % PACKET:
+                    known[:] = shortcuts.extended(known, (x, incoming), launch)
+                return launch(address, weights), None
+        return gelu_reduce_backward(incoming, x, *_options(ctx.request)), None
 
 
-record = private.apply(Differentiable)
+record = private.apply(GeluReduce)
 
 
 def _options(request: Request) -> tuple[Any, ...]:
@@ -75,7 +87,7 @@ def _request(x: Tensor, divisor: Any, dim: Sequence[int], keepdim: bool, form: s
 
 def _forward_kernel(x: Tensor, *options: Any) -> Tensor:
     arguments.dtype_name(options[-1], "dtype")
-    return tensors.forward(x, _request(x, *options[:-1]), options[-1])
+    return tensors.forward(x, _request(x, *options[:-1]), options[-1])(x.data_ptr())
 
 
 def _forward_fake(x: Tensor, *options: Any) -> Tensor:
@@ -92,7 +104,7 @@ def _backward_kernel(incoming: Tensor, x: Tensor, *options: Any) -> Tensor:
             f"incoming must have shape {shape} on {x.device}, "
             f"got {tuple(incoming.shape)} on {incoming.device}"
         )
-    return tensors.backward(incoming, x, request)
+    return tensors.backward(incoming, x, request)(x.data_ptr(), incoming.data_ptr())
 
 
 def _backward_fake(incoming: Tensor, x: Tensor, *options: Any) -> Tensor:
@@ -105,19 +117,19 @@ def _needs_composite(x: Tensor) -> bool:
 
 
 def _forward_autograd(x: Tensor, *options: Any) -> Any:
-    def compute() -> Any:
+    def compute(x: Tensor) -> Any:
         with private.below_autograd():
             return gelu_reduce(x, *options)
 
     if _needs_composite(x):
         return composite.forward(x, _request(x, *options[:-1]), options[-1])
-    if x.requires_grad and torch.is_grad_enabled():
-        return record(x, _request(x, *options[:-1]), compute)
-    return compute()
+    if x.requires_grad and is_grad_enabled():
+        return record(x, (_request(x, *options[:-1]), None, compute, x))
+    return compute(x)
 
 
 def _backward_autograd(incoming: Tensor, x: Tensor, *options: Any) -> Any:
-    recording = torch.is_grad_enabled() and (x.requires_grad or incoming.requires_grad)
+    recording = is_grad_enabled() and (x.requires_grad or incoming.requires_grad)
     if recording or _needs_composite(x) or _needs_composite(incoming):
         return composite.backward(incoming, x, _request(x, *options))
     with private.below_autograd():
@@ -134,7 +146,9 @@ def _sample(tensor: Tensor, batch_dim: int | None, size: int) -> Tensor:
     return tensor.unsqueeze(1) if tensor.dim() == 1 else tensor
 
 
-def _batch_request(rank: int, divisor: Any, dim: Sequence[int], keepdim: bool, form: str) -> Request:
+def _batch_request(
+    rank: int, divisor: Any, dim: Sequence[int], keepdim: bool, form: str
+) -> Request:
     dims = arguments.request(rank, dim, keepdim, False, form).dims
     return Request(tuple(d + 1 for d in dims) or (1,), keepdim and rank > 0, divisor, form)
 

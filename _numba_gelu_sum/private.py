@@ -1,7 +1,9 @@
 """Every private name and layout of PyTorch and Numba that the library relies on."""
 
 import contextlib
+import functools
 import types
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,14 +11,15 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
+from . import cache
+
 NO_RUNTIME = {"_nrt": False}  # Numba's option for code that counts no references
 
 _C: Any = torch._C
 _dispatch_modes = _C._len_torch_dispatch_stack
 _function_modes = _C._is_torch_function_mode_enabled
 _jit_tracing = _C._is_tracing
-transforms_active = _C._are_functorch_transforms_active
-any_autocast = _C._is_any_autocast_enabled
+_transforms_active = _C._are_functorch_transforms_active
 is_transformed = _C._functorch.is_functorch_wrapped_tensor
 below_autograd = _C._AutoDispatchBelowAutograd
 
@@ -28,12 +31,26 @@ current_device: Callable[[], int] = getattr(_C, "_cuda_getDevice", lambda: 0)
 def pytorch_is_watching() -> bool:
     """Whether a mode, a tracer, a transform or forward-mode AD would miss a direct launch."""
     return bool(
-        _dispatch_modes()
-        or _function_modes()
-        or _jit_tracing()
-        or transforms_active()
-        or forward_ad._current_level >= 0
+        _dispatch_modes() or _jit_tracing() or _transforms_active() or watching_from_python()
     )
+
+
+def watching_from_python() -> bool:
+    """The watchers that leave no mark on the dispatcher, so that a `recogniser` misses them."""
+    return _function_modes() or forward_ad._current_level >= 0
+
+
+def recogniser(*tensors: torch.Tensor) -> Callable[..., bool]:
+    """Dynamo's test that tensors are like these, of which it keeps none alive.
+
+    It compares type, dtype, device, shape, strides, requires_grad and the dispatch keys in force,
+    which tell of negated views, autocast, inference mode, dispatch modes, tracers and transforms.
+    """
+    return _C._dynamo.guards.TensorGuards(
+        *tensors,
+        dynamic_dims_sizes=[list(tensor.shape) for tensor in tensors],
+        dynamic_dims_strides=[list(tensor.stride()) for tensor in tensors],
+    ).check
 
 
 def has_bytes(x: torch.Tensor) -> bool:
@@ -55,13 +72,15 @@ def unwatched() -> Iterator[None]:
 
 def apply(function: type[torch.autograd.Function]) -> Callable[..., torch.Tensor]:
     """`function.apply` without its Python preamble, which serves only torch.func."""
-    method: Callable[..., torch.Tensor] = super(torch.autograd.Function, function).apply  # type: ignore[attr-defined]
-    return method
+    base: Any = super(torch.autograd.Function, function)
+    return base.apply
 
 
 def quick_allocator(device_type: str) -> Callable[..., torch.Tensor]:
     """Inductor's (shape, strides, dtype) -> a tensor on the current device; skips dispatch."""
-    allocate: Callable[..., torch.Tensor] = getattr(_C._dynamo.guards, f"_empty_strided_{device_type}")
+    allocate: Callable[..., torch.Tensor] = getattr(
+        _C._dynamo.guards, f"_empty_strided_{device_type}"
+    )
     return allocate
 
 
@@ -73,17 +92,27 @@ def array_arguments(
     return (owner, parent, int(np.prod(shape)), itemsize, address, *shape, *strides), 4
 
 
-def load_cuda_registries() -> None:
-    """numba-cuda 0.30 registers `np.row_stack`, which NumPy 2.5 no longer has."""
-    from numba import cuda
+@functools.cache
+def load_numba_cuda() -> None:
+    """Import numba-cuda and its registries, and leave NumPy as found.
 
-    if "row_stack" in vars(np) or getattr(cuda, "implementation", None) != "NVIDIA":
-        return
-    vars(np)["row_stack"] = lambda arrays: np.vstack(arrays)
-    try:
-        import numba.cuda.np.arrayobj  # noqa: F401
-    finally:
-        del vars(np)["row_stack"]
+    numba-cuda 0.30 uses a timedelta that NumPy 2.5 deprecates, and registers `np.row_stack`,
+    which it no longer has.
+    """
+    with cache.lock, warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        from numba import cuda
+
+        if getattr(cuda, "implementation", None) != "NVIDIA":
+            return
+        missing = "row_stack" not in vars(np)
+        if missing:
+            vars(np)["row_stack"] = lambda arrays: np.vstack(arrays)
+        try:
+            import numba.cuda.np.arrayobj  # noqa: F401
+        finally:
+            if missing:
+                del vars(np)["row_stack"]
 
 
 @contextlib.contextmanager

@@ -40,7 +40,9 @@ def sum_error(
 def gradient_error(result: Tensor, x: Tensor, weight: Tensor, approximate: str = "none") -> float:
     """The same for a gradient. `weight` is the incoming one, broadcastable to x."""
     weight = weight.double()
-    return _error(result, weight * slope(x.detach(), approximate), TOLERANCE[x.dtype] * weight.abs())
+    return _error(
+        result, weight * slope(x.detach(), approximate), TOLERANCE[x.dtype] * weight.abs()
+    )
 
 
 def _gate(x: Tensor, approximate: str) -> Tensor:

@@ -1,9 +1,9 @@
 """Chooses, for each call, how it reaches a kernel.
 
-    a plain tensor that nothing is watching   a direct launch
-    any other CPU, CUDA or meta tensor        the registered operator
-    a tensor on another device                PyTorch's own expression
-    NumPy, CuPy and other arrays              `foreign`
+a plain tensor that nothing is watching   a direct launch
+any other CPU, CUDA or meta tensor        the registered operator
+a tensor on another device                PyTorch's own expression
+NumPy, CuPy and other arrays              `foreign`
 """
 
 import math
@@ -14,41 +14,48 @@ import torch.nn.functional as F
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
-from . import arguments, arrays, foreign, ops, private, tensors
+from . import arguments, arrays, foreign, ops, private, shortcuts, tensors
 from .layout import PACKET, Request, result_shape
 from .ops import PLAIN
-from .private import any_autocast, pytorch_is_watching
-from .tensors import plans
+from .private import pytorch_is_watching, watching_from_python
+from .shortcuts import known
 
 
 def reduce(x: Any, dim: Any, keepdim: Any, mean: bool, form: Any, dtype: Any, out: Any) -> Any:
-    # A call that repeats an earlier one was checked then. Every line here costs a small call 1%.
-    key = None
-    if not is_dynamo_compiling() and type(x) in PLAIN and out is None and not pytorch_is_watching():
+    key = job = None
+    if (
+        not is_dynamo_compiling()
+        and type(x) in PLAIN
+        and out is None
+        and not watching_from_python()
+    ):
         try:
             address = x.data_ptr()
-            if address and not x.is_neg():
-                key = (
-                    (x.shape, x.stride(), x.dtype, x.device, address % PACKET),
-                    dim if type(dim) is int else tuple(arguments.integers(dim)),
-                    (keepdim, mean, form, dtype, any_autocast() and _autocasts(x)),
-                )
-                known = plans.get(key)
-        except (RuntimeError, TypeError):  # no address, no strides or no hash: refused below
+            axes = dim if type(dim) is int else tuple(arguments.integers(dim))  # 1.0 is no axis
+            key = (x.shape, address % PACKET if address else None, axes, keepdim, mean, form, dtype)
+            for recognises, candidate in known.get(key, ()):
+                if recognises(x):
+                    job = candidate
+                    break
+        except (RuntimeError, TypeError):  # no address, no shape or no hash: sorted out below
             key = None
-    if key is None or known is None:
+    if job is None:
         if not isinstance(x, Tensor):
-            run = torch.compiler.disable(foreign.reduce) if is_dynamo_compiling() else foreign.reduce
+            run = (
+                torch.compiler.disable(foreign.reduce) if is_dynamo_compiling() else foreign.reduce
+            )
             return run(x, dim, keepdim, mean, form, dtype, out)
         request, dtype = check_tensor_call(x, dim, keepdim, mean, form, dtype)
         if out is not None:
             return _into(x, request, dtype, out)
-        if key is None or not ops.is_plain(x):
+        if key is None or pytorch_is_watching() or not ops.is_plain(x):
             return _in_sight(x, request, dtype)
-        known = tensors.remember(key, (tensors.plan_forward(x, request, dtype), request))
-    if x.requires_grad and is_grad_enabled():
-        return ops.record(x, known[1], lambda: known[0](address))
-    return known[0](address)
+        job = tensors.forward(x, request, dtype), request, [] if x.requires_grad else None
+        shortcuts.add(key, (x,), job)
+    launch, request, backward_shortcuts = job
+    if backward_shortcuts is not None and is_grad_enabled():
+        return ops.record(x, (request, backward_shortcuts, launch, address))
+    return launch(address)
 
 
 def check_tensor_call(
@@ -60,16 +67,14 @@ def check_tensor_call(
     if dtype is not None:
         return request, arguments.DTYPES[arguments.dtype_name(dtype, "dtype")]
     # CUDA's autocast widens a sum, and leaves a mean alone.
-    widened = not mean and x.dtype != torch.float64 and _autocasts(x)
+    widened = (
+        x.is_cuda and torch.is_autocast_enabled("cuda") and not mean and x.dtype != torch.float64
+    )
     return request, torch.float32 if widened else x.dtype
 
 
 def has_kernels(x: Tensor) -> bool:
     return x.device.type in ("cuda", "cpu", "meta")
-
-
-def _autocasts(x: Tensor) -> bool:
-    return x.is_cuda and torch.is_autocast_enabled("cuda")
 
 
 def _check_dense(tensor: Tensor, argument: str) -> None:

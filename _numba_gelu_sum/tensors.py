@@ -16,6 +16,7 @@ from .arrays import tensor_view
 from .layout import PACKET, Request
 
 Forward = Callable[[int], Tensor]  # the address of x -> the result
+Backward = Callable[[int, int], Tensor]  # the addresses of x and the incoming gradient -> x's
 _Plan = TypeVar("_Plan")
 _MOST_PLANS = 1024
 plans: dict[Hashable, Any] = {}
@@ -28,45 +29,16 @@ def remember(key: Hashable, plan: _Plan) -> _Plan:
     return plan
 
 
-def forward(x: Tensor, request: Request, dtype: torch.dtype) -> Tensor:
+def forward(x: Tensor, request: Request, dtype: torch.dtype) -> Forward:
+    """The forward pass for any tensor laid out as x is."""
     key = request, dtype, _layout_key(x)
-    run: Forward = plans.get(key) or remember(key, plan_forward(x, request, dtype))
-    return run(x.data_ptr())
+    return plans.get(key) or remember(key, _plan_forward(x, request, dtype))
 
 
-def plan_forward(x: Tensor, request: Request, dtype: torch.dtype) -> Forward:
-    view, device, index = tensor_view(x), x.device, x.get_device()
-    shape = layout.result_shape(view.shape, request.dims, request.keepdim)
-    job = layout.reduction(view, layout.dense_view(shape, NAMES[dtype]), request)
-    compiled = program.reduction(job, index)
-
-    def run_anywhere(address: int) -> Tensor:
-        out = torch.empty(shape, dtype=dtype, device=device)
-        _run(compiled, address, out)
-        return out
-
-    if len(compiled.passes) != 1:
-        return run_anywhere
-
-    # At small sizes the call is all overhead, so the common case has a path of its own.
-    (launch,) = compiled.passes
-    allocate, strides = private.quick_allocator(device.type), layout.dense_strides(shape, 1)
-    raw_stream, current_device = private.raw_stream, private.current_device
-    several_gpus = x.is_cuda and torch.cuda.device_count() > 1
-
-    def run_on_cpu(address: int) -> Tensor:
-        out = allocate(shape, strides, dtype)
-        launch(address, out.data_ptr(), 0)
-        return out
-
-    def run_on_gpu(address: int) -> Tensor:
-        if several_gpus and current_device() != index:
-            return run_anywhere(address)
-        out = allocate(shape, strides, dtype)
-        launch(address, out.data_ptr(), raw_stream(index))
-        return out
-
-    return run_on_gpu if x.is_cuda else run_on_cpu
+def backward(incoming: Tensor, x: Tensor, request: Request) -> Backward:
+    """The backward pass for any tensors laid out as these are."""
+    key = _layout_key(incoming), _layout_key(x), request
+    return plans.get(key) or remember(key, _plan_backward(incoming, x, request))
 
 
 def forward_into(x: Tensor, request: Request, out: Tensor) -> None:
@@ -79,21 +51,53 @@ def forward_into(x: Tensor, request: Request, out: Tensor) -> None:
     torch.autograd.graph.increment_version(out)
 
 
-def backward(incoming: Tensor, x: Tensor, request: Request) -> Tensor:
-    out = torch.empty_like(x)  # dense, in x's memory order
-    key, index = (_layout_key(incoming), _layout_key(x), request), x.get_device()
-    launch = plans.get(key)
-    if launch is None:
-        views = tensor_view(x), tensor_view(incoming, "the incoming gradient"), tensor_view(out)
-        launch = remember(key, program.gradient(layout.gradient(*views, request), index))
-    if index == program.CPU:
-        launch(x.data_ptr(), out.data_ptr(), 0, incoming.data_ptr())
-    elif private.current_device() == index:
-        launch(x.data_ptr(), out.data_ptr(), private.raw_stream(index), incoming.data_ptr())
-    else:
-        with torch.cuda.device(index):
-            return backward(incoming, x, request)
-    return out
+def _plan_forward(x: Tensor, request: Request, dtype: torch.dtype) -> Forward:
+    view, device = tensor_view(x), x.device
+    shape = layout.result_shape(view.shape, request.dims, request.keepdim)
+    job = layout.reduction(view, layout.dense_view(shape, NAMES[dtype]), request)
+    compiled = program.reduction(job, x.get_device())
+    strides = layout.dense_strides(shape, 1)
+    if len(compiled.passes) == 1:
+        return _allocating(compiled.passes[0], shape, strides, dtype, device)
+
+    def run(address: int) -> Tensor:
+        out = torch.empty(shape, dtype=dtype, device=device)
+        _run(compiled, address, out)
+        return out
+
+    return run
+
+
+def _plan_backward(incoming: Tensor, x: Tensor, request: Request) -> Backward:
+    view, weights = tensor_view(x), tensor_view(incoming, "the incoming gradient")
+    strides = torch.empty_like(x).stride()  # dense, in x's memory order
+    out = view._replace(strides=tuple(stride * x.element_size() for stride in strides))
+    launch = program.gradient(layout.gradient(view, weights, out, request), x.get_device())
+    return _allocating(launch, view.shape, strides, x.dtype, x.device)
+
+
+def _allocating(
+    launch: program.Launcher,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+) -> Callable[..., Tensor]:
+    """One launch into a new tensor. At small sizes this is the whole cost, so it is kept bare."""
+    allocate, index = private.quick_allocator(device.type), device.index
+    raw_stream, current_device = private.raw_stream, private.current_device
+    on_gpu = device.type == "cuda"
+    several_gpus = on_gpu and torch.cuda.device_count() > 1
+
+    def run(x: int, incoming: int = 0) -> Tensor:
+        if several_gpus and current_device() != index:
+            with torch.cuda.device(index):
+                return run(x, incoming)
+        out = allocate(shape, strides, dtype)
+        launch(x, out.data_ptr(), raw_stream(index) if on_gpu else 0, incoming)
+        return out
+
+    return run
 
 
 def _run(compiled: program.Program, address: int, out: Tensor) -> None:

@@ -12,7 +12,11 @@ ROOT = Path(__file__).parent.parent
 
 # No deadline: an example may be the first to need a kernel, and compile it.
 settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 

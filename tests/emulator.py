@@ -43,6 +43,9 @@ class _Arithmetic(Arithmetic):
     def jit(self, function):
         return function
 
+    def polynomial(self, lowest_first):
+        return lambda t: self.real(np.polyval(lowest_first[::-1], float(t)))
+
     def exp2(self):
         tiny = np.finfo(self.real).minexp
         return lambda p: self.real(0) if p < tiny else np.exp2(p)
@@ -94,11 +97,11 @@ def _registers(dtype, width):
     return length, np.int16 if length == 2 else parts.register_type(dtype)
 
 
-def _loader(dtype, width):
+def _loader(dtype, width, shared=False):
     length, register = _registers(dtype, width)
 
     def load(address, words, at):
-        loaded = _global(address, length).view(register)
+        loaded = (_shared if shared else _global)(address, length).view(register)
         words[at : at + len(loaded)] = loaded
 
     return load

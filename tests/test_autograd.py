@@ -97,7 +97,9 @@ def test_dual_tensors(device):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64], ids=str)
 def test_the_composed_route_keeps_the_accuracy_and_the_limits(device, dtype, form):
     special = [math.inf, -math.inf, math.nan, torch.finfo(dtype).max, 256, -256, 0]
-    x = torch.cat([torch.linspace(-14, 14, 5001).double(), torch.tensor(special, dtype=torch.float64)])
+    x = torch.cat(
+        [torch.linspace(-14, 14, 5001).double(), torch.tensor(special, dtype=torch.float64)]
+    )
     x = x.to(device, dtype)[None].requires_grad_()
     ones = torch.ones_like(x)
     result, tangent = torch.func.jvp(lambda x: gelu_sum(x, approximate=form), (x,), (ones,))

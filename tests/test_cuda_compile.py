@@ -17,7 +17,9 @@ FIRST_OF_EACH = list({case.family: case for case in reversed(FAMILIES)}.values()
 
 def backward_launch(dtype):
     x, incoming = (layout.dense_view(shape, dtype) for shape in ((4, 64), (64,)))
-    return plan.plan_gradient(layout.gradient(x, incoming, x, layout.Request((0,), False, 1, "none")))
+    return plan.plan_gradient(
+        layout.gradient(x, incoming, x, layout.Request((0,), False, 1, "none"))
+    )
 
 
 def compiled(planned, capability):
@@ -53,6 +55,13 @@ def test_tuned_kernels_load_wide_and_stay_in_float32_registers(case, dtype, capa
 def test_plain_kernel_and_second_pass_stay_in_float32(capability):
     for planned in (gpu_plan((4, 14, 40), 0)[1][0], gpu_plan((1 << 20,), 0)[1][1]):
         assert ".f64" not in compiled(planned, capability)
+
+
+@pytest.mark.parametrize("target", ["float16", "bfloat16", "float64"])
+@pytest.mark.parametrize("source", ["float16", "float64"])
+def test_other_result_dtypes_compile(source, target):
+    job = gpu_plan((16, 64), 0, source)[0]._replace(target=target)
+    assert "st.global" in compiled(plan.plan_reduction(job, 132)[0], (9, 0))
 
 
 @pytest.mark.parametrize("form", ["none", "tanh"])

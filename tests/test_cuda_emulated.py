@@ -31,7 +31,9 @@ def test_any_layout_forward_and_backward(drawn, dtype, mean):
     assert_right(result, x, dim, mean=mean)
     if x.numel():
         incoming = torch.randn_like(result)
-        assert_right_gradient(emulator.gradient(incoming, x, dim, mean)[0], x, incoming, dim, mean=mean)
+        assert_right_gradient(
+            emulator.gradient(incoming, x, dim, mean)[0], x, incoming, dim, mean=mean
+        )
 
 
 def test_columns_into_a_strided_out():

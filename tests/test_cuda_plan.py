@@ -56,7 +56,11 @@ def test_plans_keep_the_hardware_limits_and_the_memory_promise(sizes, dims, dtyp
         assert launch.shared_bytes <= 48 << 10
 
 
-@given(st.sampled_from([32, 64]).flatmap(lambda b: st.tuples(*[st.integers(1, 2 ** (b - 1) - 1)] * 2, st.just(b))))
+@given(
+    st.sampled_from([32, 64]).flatmap(
+        lambda b: st.tuples(*[st.integers(1, 2 ** (b - 1) - 1)] * 2, st.just(b))
+    )
+)
 def test_division_by_multiplication_is_exact(drawn):
     n, size, bits = drawn
     ((_, magic, shift, _, _),) = plan._pack([layout.Axis(size, 0)], bits)

@@ -77,7 +77,9 @@ BAD_OUT = {
     "integer dtype": lambda x, new: new(3, "int32"),
     "overlaps x": lambda x, new: x[1],
     "overlaps itself": lambda x, new: (
-        new(1).expand(3) if torch.is_tensor(x) else np.lib.stride_tricks.as_strided(new(1), (3,), (0,))
+        new(1).expand(3)
+        if torch.is_tensor(x)
+        else np.lib.stride_tricks.as_strided(new(1), (3,), (0,))
     ),
 }
 
@@ -112,7 +114,7 @@ def test_out_of_another_kind_or_device(a):
 
 
 def test_read_only_x_works_and_read_only_out_does_not():
-    x, out = np.full((2, 3), 8.0), np.zeros(3)
+    x, out = np.full((2, 3), 8, "f4"), np.zeros(3, "f4")
     x.flags.writeable = out.flags.writeable = False
     assert gelu_sum(x).tolist() == [16, 16, 16]
     with pytest.raises(ValueError, match="read-only"):

@@ -150,7 +150,7 @@ def test_outputs_and_gradients_past_int32():
     x = torch.zeros((1 << 31) + 64, dtype=torch.float16, device="cuda")
     x[-1] = 8
     assert gelu_sum(x[None])[-2:].tolist() == [0, 8]
-    for shaped in (x.view(-1, 64), x[1:].view(-1, 3)):
+    for shaped in (x.view(-1, 64), x.view(-1, 3)):
         shaped.requires_grad_()
         result = gelu_sum(shaped, 1)
         assert result[-2:].tolist() == [0, 8]

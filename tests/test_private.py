@@ -10,7 +10,8 @@ from _numba_gelu_sum.cpu import compiler, plan
 
 
 @pytest.mark.parametrize(
-    "watcher", [forward_ad.dual_level, lambda: torch.device("cpu"), lambda: FlopCounterMode(display=False)]
+    "watcher",
+    [forward_ad.dual_level, lambda: torch.device("cpu"), lambda: FlopCounterMode(display=False)],
 )
 def test_modes_are_noticed(watcher):
     with watcher():
@@ -22,7 +23,9 @@ def test_transforms_are_noticed():
     seen = []
 
     def look(x):
-        seen.append((private.pytorch_is_watching(), private.is_transformed(x), private.has_bytes(x)))
+        seen.append(
+            (private.pytorch_is_watching(), private.is_transformed(x), private.has_bytes(x))
+        )
         return x.sum()
 
     for transform in (torch.func.grad, torch.func.vmap, torch.func.functionalize):
@@ -31,10 +34,20 @@ def test_transforms_are_noticed():
     assert private.has_bytes(torch.ones(2)) and private.has_bytes(torch.ones(0))
 
 
-def test_autocast_is_noticed(device):
-    with torch.autocast(device):
-        assert private.any_autocast()
-    assert not private.any_autocast()
+def test_a_recogniser_tells_tensors_and_dispatcher_states_apart(device):
+    x = torch.ones(2, 2, device=device)
+    recognises = private.recogniser(x)
+    assert recognises(x + 1)
+    unlike = [x.T, x[:1], x.half(), x.to("meta"), x.to_sparse(), torch._neg_view(x)]
+    assert not any(
+        map(recognises, [*unlike, x.clone().requires_grad_(), torch.nn.Parameter(x, False)])
+    )
+    for state in (torch.autocast(device), torch.inference_mode(), FlopCounterMode(display=False)):
+        with state:
+            assert not recognises(x)
+    seen = []
+    torch.func.grad(lambda y: seen.append(recognises(x)) or y.sum())(x)
+    assert seen == [False]
 
 
 def test_the_quick_allocator(device):

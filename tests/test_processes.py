@@ -18,7 +18,8 @@ def test_import_and_a_cpu_call_leave_the_process_alone(python, tmp_path):
         torch.set_num_threads(3)
         from numba_gelu_sum import gelu_sum
 
-        assert "numba" not in sys.modules and not os.path.exists(os.environ["NUMBA_GELU_SUM_CACHE_DIR"])
+        assert "numba" not in sys.modules
+        assert not os.path.exists(os.environ["NUMBA_GELU_SUM_CACHE_DIR"])
         gelu_sum(torch.ones(64, 65536))
         print(torch.cuda.is_initialized(), "numba.cuda" in sys.modules, torch.get_num_threads())
     """
@@ -97,9 +98,8 @@ def test_forked_workers(python, parent_runs_it):
         x = torch.full((512, 8192), 8.0).abs()  # PyTorch's own threads have started
         if {parent_runs_it}:
             job(2)
-        loader = torch.utils.data.DataLoader(
-            [1, 2, 4, 1], None, collate_fn=job, num_workers=2, multiprocessing_context="fork", timeout=200
-        )
+        workers = dict(num_workers=2, multiprocessing_context="fork", timeout=200)
+        loader = torch.utils.data.DataLoader([1, 2, 4, 1], None, collate_fn=job, **workers)
         print(list(loader))
     """
     assert python(script) == str([{4096.0}] * 4)

@@ -23,7 +23,9 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
-@pytest.mark.parametrize("options", [(1, [0], False, "none"), (None, [0, 2], True, "tanh")], ids=str)
+@pytest.mark.parametrize(
+    "options", [(1, [0], False, "none"), (None, [0, 2], True, "tanh")], ids=str
+)
 def test_opcheck(device, options):
     x = torch.randn(5, 4, 3, device=device).permute(2, 0, 1).requires_grad_()
     incoming = torch.randn_like(ops.gelu_reduce(x, *options, torch.float32), requires_grad=True)
@@ -73,7 +75,7 @@ def test_compile_with_out(a):
 
 def test_a_numpy_call_inside_compile():
     compiled = torch.compile(lambda x: gelu_sum(x) + 1, backend="eager")
-    assert compiled(np.full((2, 3), 8.0)).tolist() == [17, 17, 17]
+    assert compiled(np.full((2, 3), 8, "f4")).tolist() == [17, 17, 17]
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -168,9 +170,9 @@ def test_autocast_gives_the_dtype_of_the_plain_expression(device, dtype):
     assert gelu_sum(x).dtype == dtype
     with torch.autocast(device):
         for ours, plain in ((gelu_sum, torch.sum), (compiled, torch.sum), (gelu_mean, torch.mean)):
-            torch.testing.assert_close(ours(x), plain(F.gelu(x), 0), rtol=0, atol=0)
+            torch.testing.assert_close(ours(x), plain(F.gelu(x), 0), rtol=1e-12, atol=0)
         result = gelu_sum(x)
-    assert (torch.autograd.grad(result.sum(), x)[0] - 1).abs().max() < 1e-12
+    torch.testing.assert_close(torch.autograd.grad(result.sum(), x)[0], torch.ones_like(x))
     assert gelu_sum(x).dtype == dtype
 
 

@@ -42,7 +42,7 @@ def test_a_graph_replays_after_thousands_of_other_shapes():
         "result = ThreadPoolExecutor().submit(gelu_sum, x).result()",
         "result = ThreadPoolExecutor().submit(gelu_sum, x).result() * 0 + gelu_sum(x)",
         "gelu_sum(x); result = ThreadPoolExecutor().submit(gelu_sum, x).result()",
-        "result = 16 * torch.autograd.grad(gelu_sum(x.requires_grad_()), x, x[0].detach() / 8)[0][0]",
+        "result = torch.autograd.grad(gelu_sum(x.requires_grad_()), x, 2 * x[0])[0][0]",
         "g = torch.cuda.CUDAGraph()\nwith torch.cuda.graph(g): result = gelu_sum(x)\ng.replay()",
     ],
 )

@@ -23,13 +23,15 @@ def compiled_first(mesh):
 def integers(mesh):
     a = distribute_tensor(torch.tensor([[8.0, 9, 10], [11, 12, 13]]), mesh, [Shard(0)])
     assert gelu_sum(a).full_tensor().tolist() == [19, 21, 23]
+    one_rank_empty = distribute_tensor(torch.tensor([[8.0, 9]]), mesh, [Shard(0)])
+    assert gelu_mean(one_rank_empty).full_tensor().tolist() == [8, 9]
     with torch.inference_mode():
         assert gelu_sum(a + 1).full_tensor().tolist() == [21, 23, 25]
 
 
 def shards(mesh):
-    """Uneven shards, one of them empty, forward and backward, with no communication."""
-    whole = torch.randn(5, 1, 7, dtype=torch.float64, requires_grad=True)
+    """Uneven shards, forward and backward, with no communication."""
+    whole = torch.randn(5, 3, 7, dtype=torch.float64, requires_grad=True)
     for placed, dim, keepdim, wanted in [
         (Shard(0), 0, False, Partial()),
         (Shard(1), (1, 2), False, Partial()),
@@ -42,12 +44,14 @@ def shards(mesh):
         for ours, plain in ((gelu_sum, torch.sum), (gelu_mean, torch.mean)):
             expected = plain(F.gelu(whole), dim, keepdim)
             incoming = torch.randn_like(expected)
-            spread = distribute_tensor(incoming, mesh, [Replicate() if wanted.is_partial() else wanted])
+            spread = distribute_tensor(
+                incoming, mesh, [Replicate() if wanted.is_partial() else wanted]
+            )
             x = distribute_tensor(whole.detach(), mesh, [placed]).requires_grad_()
             with CommDebugMode() as communication:
                 result = ours(x, dim, keepdim)
                 (gradient,) = torch.autograd.grad(result, x, spread)
-            assert communication.get_total_counts() == 0
+            assert communication.get_total_counts() == 0, (placed, dim)
             assert (result.placements, gradient.placements) == ((wanted,), (placed,))
             torch.testing.assert_close(result.full_tensor(), expected)
             (whole_gradient,) = torch.autograd.grad(expected, whole, incoming)

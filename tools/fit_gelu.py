@@ -52,7 +52,7 @@ def minimax(t: Array, target: Array, weight: Array, degree: int, at_zero: float)
         solution = np.linalg.lstsq(basis * root[:, None], wanted * root, rcond=None)[0]
         emphasis *= np.abs(basis @ solution - wanted)
         emphasis = emphasis / emphasis.max() + 1e-12
-    return np.float32([at_zero, *(solution / t[-1] ** powers)]).astype(np.float64)
+    return np.array([at_zero, *(solution / t[-1] ** powers)], np.float32).astype(np.float64)
 
 
 def fit(form: str, precision: str) -> tuple[float, Array, Array]:

@@ -1,8 +1,9 @@
-"""Raw memory and one atomic: what the CPU kernels need and Numba's language lacks."""
+"""Raw memory, loop hints and one atomic: what the CPU kernels need and Numba's language lacks."""
 
 from typing import Any
 
 import numba
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -45,6 +46,35 @@ def stack_buffer(element: Any, length: int) -> Function:
         return types.CPointer(scalar)(), generate
 
     return allocate
+
+
+def interleaved(body: Function) -> Function:
+    """run(n, arguments) calls body(i, *arguments) for i in range(n), four vectors at a time.
+
+    A polynomial is one long chain of dependent instructions. Left alone, LLVM vectorises one
+    chain at a time, and the processor mostly waits.
+    """
+
+    @intrinsic
+    def run(typing: Any, n: Any, arguments: Any) -> Any:
+        function = typing.resolve_value_type(body)
+        call = typing.resolve_function_type(function, (types.int64, *arguments), {})
+
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            values = [builder.extract_value(args[1], k) for k in range(len(arguments))]
+            with cgutils.for_range(builder, args[0]) as loop:
+                context.get_function(function, call)(builder, [loop.index, *values])
+                latch = builder.block
+            module = builder.module
+            hint = module.add_metadata(["llvm.loop.interleave.count", ir.IntType(32)(4)])
+            # A loop's metadata starts with a reference to itself.
+            node = ir.MDValue(module, [], name=str(len(module.metadata)))
+            node.operands = (node, hint)
+            latch.terminator.set_metadata("llvm.loop", node)
+
+        return types.void(types.int64, arguments), generate
+
+    return run
 
 
 @intrinsic

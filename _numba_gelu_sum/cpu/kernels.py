@@ -11,7 +11,7 @@ import numpy as np
 from .. import gelu
 from ..arithmetic import WORD, Arithmetic, Function
 from ..layout import ITEMSIZE
-from .intrinsics import fetch_add, pointer_to, record_at, stack_buffer
+from .intrinsics import fetch_add, interleaved, pointer_to, record_at, stack_buffer
 from .plan import BACKWARD_ARGUMENTS, LANES, REDUCE_ARGUMENTS, Variant
 
 _CARRY_EVERY = 16
@@ -38,6 +38,11 @@ def reduce(variant: Variant) -> Function:
     size, target_size = ITEMSIZE[variant.source], ITEMSIZE[variant.other]
     new_lanes, new_words = stack_buffer(real, LANES), stack_buffer(WORD[variant.source], LANES)
 
+    @interleaved
+    @jit
+    def add_terms(i: Any, sums: Any, words: Any) -> None:
+        sums[i] += term(decode(words[i]))
+
     @jit
     def add_run(sums: Any, address: Any, step: Any, length: Any, gathered: Any) -> None:
         words = source_at(address)
@@ -45,8 +50,7 @@ def reduce(variant: Variant) -> Function:
             words = gathered
             for i in range(length):
                 words[i] = source_at(address + i * step)[0]
-        for i in range(length):
-            sums[i] += term(decode(words[i]))
+        add_terms(length, (sums, words))
 
     @jit
     def collapse_rows(sums: Any, outer: Any, rows: Any, inner: Any) -> None:
@@ -140,6 +144,11 @@ def backward(variant: Variant) -> Function:
     encode, target_at = arithmetic.encoder(variant.source), pointer_to(WORD[variant.source])
     size = ITEMSIZE[variant.source]
 
+    @interleaved
+    @arithmetic.jit
+    def write_gradients(i: Any, words: Any, xs: Any, weights: Any, scale: Any) -> None:
+        words[i] = encode(decode_incoming(weights[i]) * scale * slope(decode_x(xs[i])))
+
     def kernel(x: Any, out: Any, incoming: Any, arguments: Any, counter: Any) -> None:
         plan = _backward_plan_at(arguments)
         x_buffer, incoming_buffer, scale = new_x(), new_incoming(), real(plan.scale)
@@ -154,10 +163,7 @@ def backward(variant: Variant) -> Function:
                 weights = read_incoming(
                     incoming, plan.incoming, plan.incoming_rank, first, length, incoming_buffer
                 )
-                words = target_at(out + first * size)
-                for i in range(length):
-                    weight = decode_incoming(weights[i]) * scale
-                    words[i] = encode(weight * slope(decode_x(xs[i])))
+                write_gradients(length, (target_at(out + first * size), xs, weights, scale))
 
     return kernel
 

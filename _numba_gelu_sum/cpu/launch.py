@@ -5,7 +5,9 @@ The pool is Python's, not OpenMP's: it survives a fork, and any number of caller
 
 import contextlib
 import ctypes
+import mmap
 import os
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
@@ -15,6 +17,7 @@ from . import compiler
 from .plan import Launch
 
 _BATCHES_PER_THREAD = 2  # waking a helper for less costs more than it saves
+_HUGE_PAGE = 2 << 20
 _pool: ThreadPoolExecutor
 
 
@@ -26,6 +29,39 @@ def _new_pool() -> None:
 _new_pool()  # threads start on demand
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_new_pool)
+
+
+def _share(work: Callable[[], None], threads: int) -> None:
+    """Run `work` here and on helpers. Whatever happens, no helper runs after the return."""
+
+    def assist(ticket: Future[None]) -> None:
+        if ticket.set_running_or_notify_cancel():
+            try:
+                work()
+            finally:
+                ticket.set_result(None)
+
+    tickets: list[Future[None]] = [Future() for _ in range(threads - 1)]
+    try:
+        # With no thread to be had (at exit, or at a limit) the caller does all the work.
+        with contextlib.suppress(RuntimeError):
+            for ticket in tickets:
+                _pool.submit(assist, ticket)
+        work()
+    finally:
+        for ticket in [ticket for ticket in tickets if not ticket.cancel()]:
+            ticket.result()
+
+
+def _ask_for_huge_pages(address: int, length: int) -> None:
+    """Faulting in a fresh gradient 4 KiB at a time takes longer than computing it."""
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -address % _HUGE_PAGE
+        start, size = (
+            ctypes.c_void_p(address + skipped),
+            (length - skipped) // _HUGE_PAGE * _HUGE_PAGE,
+        )
+        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)  # only a hint
 
 
 def launcher(launch: Launch) -> Launcher:
@@ -40,19 +76,8 @@ def launcher(launch: Launch) -> Launcher:
         if most_threads < 2:
             kernel(*call)
             return
-        helpers: list[Future[None]] = []
-        try:
-            # With no thread to be had (at exit, or at a limit) the caller does all the work.
-            with contextlib.suppress(RuntimeError):
-                for _ in range(min(torch.get_num_threads(), most_threads) - 1):
-                    helpers.append(_pool.submit(kernel, *call))
-        finally:
-            # Even on Ctrl-C, no helper may outlive the arrays.
-            try:
-                kernel(*call)
-            finally:
-                for helper in helpers:
-                    if not helper.cancel():
-                        helper.result()
+        if launch.dense_out_bytes >= _HUGE_PAGE * 2:
+            _ask_for_huge_pages(out, launch.dense_out_bytes)
+        _share(lambda: kernel(*call), min(torch.get_num_threads(), most_threads))
 
     return run

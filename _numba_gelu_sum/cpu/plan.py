@@ -53,6 +53,7 @@ class Launch(NamedTuple):
     arguments: np.ndarray[Any, Any]
     x_offset: int = 0
     out_offset: int = 0
+    dense_out_bytes: int = 0  # of a gradient, which the kernel writes from end to end
 
     @property
     def batches(self) -> int:
@@ -96,7 +97,8 @@ def plan_gradient(job: Gradient) -> Launch:
         count=elements,
         scale=job.scale,
     )
-    return Launch(Variant("backward", job.x.dtype, job.incoming.dtype, job.form), arguments)
+    variant = Variant("backward", job.x.dtype, job.incoming.dtype, job.form)
+    return Launch(variant, arguments, dense_out_bytes=elements * ITEMSIZE[job.x.dtype])
 
 
 def _reduce(job: Reduction, parts: int) -> Launch:

@@ -54,7 +54,9 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
             compute_packet((values, xs, weights, d * width, scale))
             write(out + index(first + d * hop) * size, values, 0)
 
-    load_packets, store_packets = (intrinsics.unrolled(depth, f) for f in (load_packet, store_packet))
+    load_packets, store_packets = (
+        intrinsics.unrolled(depth, f) for f in (load_packet, store_packet)
+    )
 
     def gelu_sum_backward(
         x: Any,
@@ -91,7 +93,10 @@ def _reader(
     """read((base, axes, first, words, at)) loads a packet; element(words, at, j) decodes it."""
     load_width = min(variant.width, PACKET // ITEMSIZE[dtype]) if way == "wide" else 1
     loads = 1 if way == "repeat" else variant.width // load_width
-    load, unpack = intrinsics.loader(dtype, load_width), parts.unpacker(dtype, load_width, arithmetic)
+    load, unpack = (
+        intrinsics.loader(dtype, load_width),
+        parts.unpacker(dtype, load_width, arithmetic),
+    )
     registers, locate = parts.register_count(dtype, load_width), intrinsics.locate
 
     @arithmetic.jit

@@ -5,7 +5,7 @@ import re
 from cuda.bindings import nvjitlink
 
 from .. import cache
-from ..private import compiling_for
+from ..private import compiling_for, load_numba_cuda
 from . import toolkit
 from .plan import Launch
 
@@ -24,6 +24,7 @@ def cubin(launch: Launch, capability: tuple[int, int]) -> tuple[bytes, bytes]:
 
 
 def ptx(launch: Launch, capability: tuple[int, int]) -> str:
+    load_numba_cuda()
     from numba import cuda, typeof, types
 
     from . import backward, plain, sweep, tiles

@@ -27,7 +27,10 @@ class Device:
             return int(checked(driver.cuDeviceGetAttribute(which, handle)))
 
         self.index = index
-        self.capability = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
+        self.capability = (
+            attribute("COMPUTE_CAPABILITY_MAJOR"),
+            attribute("COMPUTE_CAPABILITY_MINOR"),
+        )
         self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
         self._context = checked(driver.cuDevicePrimaryCtxRetain(handle))
 
@@ -39,6 +42,11 @@ class Device:
             yield
         finally:
             driver.cuCtxPopCurrent()
+
+    def adopt(self) -> None:
+        """Give a thread with no context this one, as its first CUDA runtime call would."""
+        if not int(checked(driver.cuCtxGetCurrent())):
+            checked(driver.cuCtxSetCurrent(self._context))
 
     def load(self, name: bytes, cubin: bytes) -> int:
         """A function's handle. Its module is never unloaded: a captured graph may still use it."""
@@ -73,7 +81,9 @@ def current_index() -> int:
 def record(stream: int) -> Any:
     """An event after all that is queued on a stream of the current context."""
     flags = driver.CUevent_flags
-    event = checked(driver.cuEventCreate(flags.CU_EVENT_DISABLE_TIMING | flags.CU_EVENT_BLOCKING_SYNC))
+    event = checked(
+        driver.cuEventCreate(flags.CU_EVENT_DISABLE_TIMING | flags.CU_EVENT_BLOCKING_SYNC)
+    )
     checked(driver.cuEventRecord(event, stream))
     return event
 
@@ -90,7 +100,9 @@ def order(earlier: int, later: int) -> None:
 
 def await_event(event: Any) -> None:
     """Block a background thread until an event, without upsetting a capture in another."""
-    driver.cuThreadExchangeStreamCaptureMode(driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+    driver.cuThreadExchangeStreamCaptureMode(
+        driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    )
     driver.cuEventSynchronize(event)
     driver.cuEventDestroy(event)
 

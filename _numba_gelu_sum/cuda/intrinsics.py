@@ -82,7 +82,7 @@ class CudaArithmetic(Arithmetic):
         return _instruction("cvt.f32.f16 $0, $1;", types.float32(types.int16))
 
     def half_encoder(self, dtype: str) -> Function:
-        if not self._ampere:
+        if not (self._single and self._ampere):
             return super().half_encoder(dtype)
         pair = self.pair_encoder(dtype)
         return self.jit(lambda value: pair(value, np.float32(0)))
@@ -93,7 +93,7 @@ class CudaArithmetic(Arithmetic):
             name = "f16x2" if dtype == "float16" else "bf16x2"
             signature = types.int32(types.float32, types.float32)
             return _instruction(f"cvt.rn.{name}.f32 $0, $2, $1;", signature)
-        encode = Arithmetic.encoder(self, dtype)
+        encode = self.encoder(dtype)
         return self.jit(lambda low, high: np.int32(encode(low) | encode(high) << 16))
 
 
@@ -143,10 +143,11 @@ def _element(context: Any, builder: Any, array_type: Any, array: Any, index: Any
     return builder.gep(context.make_array(array_type)(context, builder, array).data, [index])
 
 
-def loader(dtype: str, width: int) -> Function:
+def loader(dtype: str, width: int, shared: bool = False) -> Function:
     """load(address, words, at): `width` elements, in one instruction, into words[at:]."""
     suffix, registers = _access(dtype, width)
-    text = f"ld.global.nc{suffix} {_operands(0, registers)}, [${registers}];"
+    space, address_type = ("shared", types.int32) if shared else ("global.nc", types.int64)
+    text = f"ld.{space}{suffix} {_operands(0, registers)}, [${registers}];"
 
     @intrinsic
     def load(typing: Any, address: Any, words: Any, at: Any) -> Any:
@@ -158,7 +159,7 @@ def loader(dtype: str, width: int) -> Function:
                 slot = _element(context, builder, words, args[1], builder.add(args[2], _I64(k)))
                 builder.store(builder.extract_value(loaded, k) if registers > 1 else loaded, slot)
 
-        return types.void(types.int64, words, types.int64), generate
+        return types.void(address_type, words, types.int64), generate
 
     return load
 
@@ -187,7 +188,9 @@ def shared_memory() -> Function:
     def address_of(typing: Any, array: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             generic = builder.ptrtoint(_element(context, builder, array, args[0], _I64(0)), _I64)
-            return builder.trunc(_ptx(builder, "cvta.to.shared.u64 $0, $1;", [_I64], [generic]), _I32)
+            return builder.trunc(
+                _ptx(builder, "cvta.to.shared.u64 $0, $1;", [_I64], [generic]), _I32
+            )
 
         return types.int32(array), generate
 

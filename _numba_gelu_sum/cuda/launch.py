@@ -45,7 +45,8 @@ def launcher(launch: Launch, device: driver.Device) -> Launcher:
                 arguments[incoming_slot] = incoming
             config[_STREAM_SLOT] = stream
             if launch_kernel(config, function, None, extra):
-                with device.current():  # a new thread, autograd's too, starts with no context
+                device.adopt()  # a new thread, autograd's too, starts with no context
+                with device.current():
                     driver.checked((launch_kernel(config, function, None, extra),))
 
     return run

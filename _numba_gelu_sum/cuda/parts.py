@@ -41,7 +41,9 @@ def writer(dtype: str, width: int, arithmetic: CudaArithmetic) -> Function:
         pack = arithmetic.jit(lambda values, at, k: encode(values[at + k]))
     else:
         pair = arithmetic.pair_encoder(dtype)
-        pack = arithmetic.jit(lambda values, at, k: pair(values[at + 2 * k], values[at + 2 * k + 1]))
+        pack = arithmetic.jit(
+            lambda values, at, k: pair(values[at + 2 * k], values[at + 2 * k + 1])
+        )
 
     def write(address: Any, values: Any, at: Any) -> None:
         words = cuda.local.array(registers, word)

@@ -5,10 +5,6 @@ from typing import Any
 
 from numba import cuda
 
-from ..private import load_cuda_registries
-
-load_cuda_registries()
-
 
 @cuda.jit
 def gelu_sum_kernel(x: Any, out: Any) -> None:

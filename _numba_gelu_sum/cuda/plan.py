@@ -23,14 +23,20 @@ from ..private import array_arguments
 
 _WARP = 32
 _THREADS = 256
-_RESIDENT = 1536  # threads that a multiprocessor holds at these kernels' register use
-_WAVES = 8  # times the GPU should be filled over, so that the last wave's idling is small
+_FEW_THREADS = 128  # for wide loads and tiles: a small block frees its registers sooner
+_RESIDENT = 1536  # threads that a multiprocessor holds, roughly, at these kernels' register use
+_WAVES = 32  # times the GPU should be filled over, so that the last wave's idling is small
 _BATCHES = 4  # of loads for each thread, below which its set-up starts to show
 _RUN = 128  # bytes that neighbouring threads should read side by side
+_SPLIT_BLOCKS = 48  # for each multiprocessor, at most, from splitting a reduction
+_SPLIT_SHARE = 400  # bytes of x for each byte of partial sums, at least, once the GPU is full
+_ACROSS = 32
 _PLAIN_OUTPUTS, _PLAIN_TERMS = 1 << 15, 8  # up to here the launch takes longer than any kernel
-_TILE_THREADS = 128
-_TILE_BYTES = 128  # of a tile for each thread
-_TILE_SPAN = 1024  # bytes in one reduction, up to which a tile beats direct loads
+_TILE_BYTES = 160  # that a thread should take from a tile
+_TILE_MOST = 376  # bytes in one output's terms: a tile must fit in 48 KiB
+_TILE_LEAST = 8  # bytes between outputs, up to which direct loads lie close enough together
+_TILE_TERMS = 8  # in one turn of a thread's loop
+_RAGGED_LEAST = 256  # bytes in a row, below which its two edges cost too much
 _SHEET = 1 << 20  # bytes of incoming gradient that are worth keeping in L2
 _BACKWARD_DEPTH = 2
 _INT32_LIMIT = (1 << 31) - (1 << 27)  # leaves room for indices that overshoot by a block
@@ -72,10 +78,11 @@ class Launch(NamedTuple):
 
     def describe(self) -> dict[str, str]:
         variant = self.variant
+        width = PACKET if variant.family == "tiles" else variant.width * ITEMSIZE[variant.source]
         return {
             "kernel": "plain (gelu_sum_kernel)" if variant.family == "plain" else variant.family,
             "grid": "{} x {} blocks of {} x {} threads".format(*self.grid, *self.block),
-            "load width": f"{variant.width * ITEMSIZE[variant.source]} bytes",
+            "load width": f"{width} bytes",
         }
 
 
@@ -83,19 +90,18 @@ def plan_reduction(job: Reduction, multiprocessors: int) -> tuple[Launch, ...]:
     family = _family(job)
     if family in ("plain", "tiles"):
         return (_plain(job) if family == "plain" else _tiles(job),)
-    resident = multiprocessors * _RESIDENT
-    walk = _walk(job, family, resident, most_parts(job))
+    walk = _walk(job, family, multiprocessors, most_parts(job))
     if walk.parts == 1:
         return (_sweep(job, walk),)
     first, second = split(job, walk.parts)
-    return _sweep(first, walk), _sweep(second, _walk(second, "strided", resident, 1))
+    return _sweep(first, walk), _sweep(second, _walk(second, "strided", multiprocessors, 1))
 
 
 def plan_gradient(job: Gradient) -> Launch:
     x, incoming = job.x, job.incoming
     elements, width = count(x.axes), PACKET // ITEMSIZE[x.dtype]
     bits = _index_bits(x.axes, incoming.axes)
-    block_elements = _THREADS * _BACKWARD_DEPTH * width
+    block_elements = _FEW_THREADS * _BACKWARD_DEPTH * width
 
     # Blocks that need the same stretch of a large incoming gradient run at the same time, so
     # that it comes from memory once and not once for every position of the reduced axis.
@@ -121,7 +127,7 @@ def plan_gradient(job: Gradient) -> Launch:
         _integer(elements, bits),
         _real(job.scale, x.dtype),
     )
-    return Launch(variant, (sheets * sheet_blocks, 1), (_THREADS, 1), 0, arguments, (0, 1, 2))
+    return Launch(variant, (sheets * sheet_blocks, 1), (_FEW_THREADS, 1), 0, arguments, (0, 1, 2))
 
 
 def _family(job: Reduction) -> str:
@@ -136,11 +142,15 @@ def _family(job: Reduction) -> str:
         return "plain"
     if _in_packets(job.kept + job.reduced, size, job.x_phase):
         return "columns"
-    if _in_packets(job.reduced + job.kept, size, job.x_phase):
-        return "rows"
     if _fits_tiles(job):
         return "tiles"
-    if len(job.reduced) == 1 and row.stride == size != column.stride and row.size * size >= 256:
+    if _in_packets(job.reduced + job.kept, size, job.x_phase):
+        return "rows"
+    if (
+        len(job.reduced) == 1
+        and row.stride == size != column.stride
+        and row.size * size >= _RAGGED_LEAST
+    ):
         return "ragged"
     return "strided"
 
@@ -163,12 +173,21 @@ def _fits_tiles(job: Reduction) -> bool:
         if axis.size > 1 and axis.stride != expected:
             return False
         expected *= axis.size
-    inner, length = _inner(job), job.reduced[0].size
-    span = inner * length * size
-    # Threads `span` bytes apart would meet in one bank of shared memory.
-    banks_collide = inner == 1 and span % 32 == 0
-    short = 0 < span <= _TILE_SPAN * min(inner, 8) and inner <= _WARP
-    return len(job.reduced) == 1 and length > 1 and short and not banks_collide
+    inner, terms_bytes = _inner(job), job.reduced[0].size * size
+    if len(job.reduced) > 1 or inner >= _WARP or not size < terms_bytes <= _TILE_MOST:
+        return False
+    if inner > 1:
+        return inner * terms_bytes > _TILE_LEAST
+    # Rows whose length is a power of two share out evenly, and would meet in the same banks.
+    conflicts = math.gcd(terms_bytes, 128) // max(4, _tile_width(job) * size)
+    return terms_bytes > _TILE_LEAST and terms_bytes.bit_count() > 1 and conflicts <= 4
+
+
+def _tile_width(job: Reduction) -> int:
+    """Terms in one read of shared memory."""
+    size = ITEMSIZE[job.source]
+    aligned = math.gcd(PACKET, job.reduced[0].size * size, job.x_phase)
+    return aligned // size if aligned >= 8 and _inner(job) == 1 else 1
 
 
 def _plain(job: Reduction) -> Launch:
@@ -202,8 +221,8 @@ class _Walk(NamedTuple):
     part_steps: int
 
 
-def _walk(job: Reduction, family: str, resident: int, part_limit: int) -> _Walk:
-    size = ITEMSIZE[job.source]
+def _walk(job: Reduction, family: str, multiprocessors: int, part_limit: int) -> _Walk:
+    size, resident = ITEMSIZE[job.source], multiprocessors * _RESIDENT
     width = 1 if family == "strided" else PACKET // size
     slot_outputs = width if family == "columns" else 1
     slots, inner = count(job.kept) // slot_outputs, max(1, _inner(job) // slot_outputs)
@@ -211,37 +230,46 @@ def _walk(job: Reduction, family: str, resident: int, part_limit: int) -> _Walk:
 
     # Slices fill out the run of memory that a narrow row of slots leaves.
     run = min(_RUN // (width * size), _WARP)
-    coalescing = _floor_power_of_two(min(ceil_div(run, inner), steps // 4))
-    if family == "ragged":
-        lanes, depth = _WIDE_SHAPES[-1][1]
-    elif family == "strided" and (slots < 64 or job.form == "identity"):
-        lanes, depth = _FEW_OUTPUTS_SHAPE
-    else:
-        shapes = _STRIDED_SHAPES if family == "strided" else _WIDE_SHAPES
-        lanes, depth = next(shape for most, shape in shapes if steps // coalescing <= most)
-
+    affordable = max(steps // 4, min(steps // 2, 2))
+    coalescing = _floor_power_of_two(min(ceil_div(run, inner), affordable))
+    lanes, depth = _thread_shape(job, family, slots, steps // coalescing)
     owners = ceil_div(slots, lanes)
-    across = min(inner, owners, _WARP)
-    if _WARP < min(inner, owners) and owners < _THREADS:
-        across = ceil_div(owners, ceil_div(owners, _WARP))  # no nearly empty last block
 
-    if job.form == "identity":  # it cannot be split again, so spread it over more blocks
-        across = min(across, max(2, ceil_div(owners * _THREADS, resident), _THREADS * depth // steps))
-
-    # Fill the GPU once at any price, and several times while threads have enough to do.
+    # Threads to a slot: enough to fill the GPU once at any price, and to fill it many times over
+    # while each still has several batches to do.
     once = min(ceil_div(resident, owners), steps // depth)
-    several = min(_WAVES * resident // owners, steps // (depth * _BATCHES))
-    sharing = max(coalescing, once, several)
-    slices = _floor_power_of_two(min(sharing, _THREADS * 3 // 2 // across))
-    groups = max(1, min(_THREADS // (across * slices), ceil_div(owners, across)))
+    often = min(_WAVES * resident // owners, steps // (depth * _BATCHES))
+    sharing = max(coalescing, once, often)
 
-    batch = slices * depth
-    parts = min(sharing // slices, part_limit, 65535)
+    across = min(inner, owners, _WARP if width == 1 or sharing < 256 else _ACROSS)
+    if across < min(inner, owners) and owners < _THREADS:
+        across = ceil_div(owners, ceil_div(owners, across))  # no nearly empty last block
+    if job.form == "identity":  # it cannot be split again, so it is spread over more blocks
+        narrow = max(2, ceil_div(owners * _THREADS, resident), _THREADS * depth // steps)
+        across, sharing = min(across, narrow), 2 * sharing
+    threads = _THREADS if width == 1 or across * once > _FEW_THREADS else _FEW_THREADS
+    slices = _floor_power_of_two(min(sharing, threads * 3 // 2 // across))
+    groups = max(1, min(threads // (across * slices), ceil_div(owners, across)))
+
+    # What one block cannot share out goes to several, and costs scratch and a second pass.
+    blocks, batch = ceil_div(owners, across * groups), slices * depth
+    cheap = count(job.reduced) * size // (_SPLIT_SHARE * ITEMSIZE[accumulator(job.source)])
+    many = min(often // slices, _SPLIT_BLOCKS * multiprocessors // blocks, cheap)
+    parts = max(1, min(max(once // slices, many), part_limit, 65535))
     if steps <= batch * 2 * _BATCHES:
         parts = 1  # a second launch would take longer than finishing alone
     part_steps = max(1, ceil_div(steps, parts * batch)) * batch
     parts = max(1, ceil_div(steps, part_steps))
     return _Walk(family, width, lanes, depth, across, slices, groups, parts, part_steps)
+
+
+def _thread_shape(job: Reduction, family: str, slots: int, steps: int) -> tuple[int, int]:
+    if family == "strided" and (slots < 64 or job.form == "identity"):
+        return _FEW_OUTPUTS_SHAPE
+    shapes = _STRIDED_SHAPES if family == "strided" else _WIDE_SHAPES
+    if family == "ragged":  # rows differ in their edges, so a thread takes only one
+        return shapes[-1][1]
+    return next(shape for most, shape in shapes if steps <= most)
 
 
 def _sweep(job: Reduction, walk: _Walk) -> Launch:
@@ -273,7 +301,11 @@ def _sweep(job: Reduction, walk: _Walk) -> Launch:
         job,
         Variant(
             *(walk.family, job.source, job.target, job.form),
-            *(walk.width, walk.lanes, walk.depth, bits, (len(kept), len(reduced))),
+            width=walk.width,
+            lanes=walk.lanes,
+            depth=walk.depth,
+            index_bits=bits,
+            ranks=(len(kept), len(reduced)),
         ),
         grid=(ceil_div(count(kept), walk.across * walk.groups * walk.lanes), walk.parts),
         block=(walk.across, walk.slices * walk.groups),
@@ -290,30 +322,23 @@ def _sweep(job: Reduction, walk: _Walk) -> Launch:
 def _tiles(job: Reduction) -> Launch:
     size, inner, length = ITEMSIZE[job.source], _inner(job), job.reduced[0].size
     outputs, bits = count(job.kept), _index_bits(job.kept, job.reduced)
-    slices = _floor_power_of_two(2 * ceil_div(length * size, _TILE_BYTES) - 1)
-    groups = max(1, _TILE_THREADS // (inner * slices))
-    # The tree that adds slices has room for one round.
-    rounds = 1 if slices > 1 else max(1, min(_TILE_BYTES // (length * size), outputs >> 17))
-    tile_outputs = inner * groups * rounds
-
-    sums_at = (ceil_div(tile_outputs * length * size, PACKET) + 1) * PACKET
-    integers = tile_outputs, length * size, inner * size, slices.bit_length() - 1, sums_at
+    width = _tile_width(job)
+    rounds = max(1, min(_TILE_BYTES // (length * size), outputs >> 17))
+    tile_outputs = _FEW_THREADS * rounds // inner * inner
+    integers = tile_outputs, length * size, inner * width * size, inner * length * size
     return _launch(
         job,
         Variant(
-            *("tiles", job.source, job.target, job.form, PACKET // size),
+            *("tiles", job.source, job.target, job.form),
+            width=width,
+            depth=max(1, _TILE_TERMS // width),
             index_bits=bits,
             ranks=(len(job.kept),),
         ),
         grid=(ceil_div(outputs, tile_outputs), 1),
-        block=(inner, slices * groups),
-        shared_bytes=sums_at + inner * slices * groups * ITEMSIZE[accumulator(job.source)],
-        arguments=(
-            np.int64(outputs * length * size),
-            _pack(job.kept, bits),
-            _integer(outputs, bits),
-            *map(np.int32, integers),
-        ),
+        block=(_FEW_THREADS, 1),
+        shared_bytes=tile_outputs * length * size + PACKET,
+        arguments=(_pack(job.kept, bits), _integer(outputs, bits), *map(np.int32, integers)),
     )
 
 
@@ -328,7 +353,9 @@ def _launch(
     """A launch of kernel(x, out, *arguments, repeats, divisor)."""
     scale = _real(job.repeats, job.source), _real(job.divisor, job.source)
     arguments = (np.int64(0), np.int64(0), *arguments, *scale)
-    return Launch(variant, grid, block, shared_bytes, arguments, (0, 1), job.x_offset, job.out_offset)
+    return Launch(
+        variant, grid, block, shared_bytes, arguments, (0, 1), job.x_offset, job.out_offset
+    )
 
 
 def _way_to_read(operand: Operand, width: int) -> str:

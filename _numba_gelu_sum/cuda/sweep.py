@@ -31,10 +31,16 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
     int32 = intrinsics.integer(32)
     term, carry = gelu.term(variant.form, arithmetic), arithmetic.carry()
 
+    # Steps between carries: as many uncompensated additions as the dtype's error bound allows.
+    size = ITEMSIZE[source]
+    carry_steps = 32 if size == 2 else max(depth, 8)
+    # Narrow loads cannot afford a bounds check each, so whole batches skip them. Wide loads keep
+    # theirs: without those branches, ptxas saves registers by issuing one load at a time.
+    unchecked = width == 1 and variant.form != "identity"
+    lookahead = depth - 1 if unchecked else 0
     ragged = variant.family == "ragged"
     slot_outputs = width if variant.family == "columns" else 1
     outputs, terms = lanes * slot_outputs, width // slot_outputs
-    size = ITEMSIZE[source]
     word, registers = parts.register_type(source), parts.register_count(source, width)
     batch_registers = depth * lanes * registers
 
@@ -73,7 +79,7 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
 
     @arithmetic.jit
     def add_batch(sums: Any, starts: Any, reduced: Any, walk: Any) -> None:
-        """Add `depth` steps, or those before the end. All loads start before any is waited for."""
+        """Add `depth` steps, or those before the end. All loads start before any is used."""
         words = cuda.local.array(batch_registers, word)
         load_steps((words, starts, reduced, walk))
         add_steps((sums, words, walk))
@@ -129,7 +135,9 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
         recent = cuda.local.array(outputs, real)
         for lane in range(lanes):
             # A lane past the last slot repeats it and stores nothing.
-            starts[lane] = x + locate(min(index(slot + lane * block_slots), index(slots - 1)), kept)[0]
+            starts[lane] = (
+                x + locate(min(index(slot + lane * block_slots), index(slots - 1)), kept)[0]
+            )
         for k in range(outputs):
             totals[k] = recent[k] = real(0)
         if ragged:  # `steps` comes as the row's length in elements
@@ -142,14 +150,14 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
 
         step = index(cuda.blockIdx.y * part_steps + rank)
         end = min(index((cuda.blockIdx.y + 1) * part_steps), steps) if slot < slots else index(0)
-        while index(step + (depth - 1) * slices) < end:
-            add_batch(recent, starts, reduced, (step, slices, end, True))
+        carry_mask = index(carry_steps * slices - 1)
+        while index(step + lookahead * slices) < end:
+            add_batch(recent, starts, reduced, (step, slices, end, unchecked))
             step = index(step + depth * slices)
-            if step >= end:
-                break
-            for k in range(outputs):
-                totals[k], recent[k] = carry(totals[k], recent[k])
-        if step < end:
+            if index(step & carry_mask) < index(depth * slices):
+                for k in range(outputs):
+                    totals[k], recent[k] = carry(totals[k], recent[k])
+        if unchecked and step < end:
             add_batch(recent, starts, reduced, (step, slices, end, False))
         for k in range(outputs):
             totals[k] += recent[k]

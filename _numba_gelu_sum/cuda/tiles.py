@@ -1,7 +1,7 @@
-"""The kernel for a dense array of short reductions that 16-byte loads do not divide.
+"""The kernel for a dense array of short reductions that whole loads do not divide evenly.
 
-A block copies one stretch of x to shared memory in whole packets, and its threads read their
-terms from there one at a time.
+A block copies one stretch of x to shared memory in 16-byte packets. Each thread then adds up whole
+outputs from there, `width` terms at a time.
 """
 
 from typing import Any
@@ -20,25 +20,25 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
     arithmetic = intrinsics.CudaArithmetic(source, capability)
     real, index, locate = arithmetic.real, intrinsics.integer(variant.index_bits), intrinsics.locate
     int32, word = intrinsics.integer(32), parts.register_type(source)
-    shared_memory, (get, put) = intrinsics.shared_memory(), intrinsics.shared_access(source)
-    term, decode = gelu.term(variant.form, arithmetic), arithmetic.decoder(source)
+    depth, edge, registers = variant.depth, PACKET // size, parts.register_count(source, width)
+    shared_memory, (_, put) = intrinsics.shared_memory(), intrinsics.shared_access(source)
+    term, unpack = gelu.term(variant.form, arithmetic), parts.unpacker(source, width, arithmetic)
     load_one, (copy, wait) = intrinsics.loader(source, 1), intrinsics.packet_copier(capability)
-    write = parts.writer(variant.other, 1, arithmetic)
-    add_slices, scale = parts.slice_adder(1, arithmetic), parts.scaler(1, arithmetic)
+    load_staged = intrinsics.loader(source, width, shared=True)
+    write, scale = parts.writer(variant.other, 1, arithmetic), parts.scaler(1, arithmetic)
 
     @arithmetic.jit
     def stage(tile: Any, base: Any, first: Any, end: Any) -> None:
         """Copy bytes first to end, counted from the aligned address `base`, to the tile."""
-        thread = int32(cuda.threadIdx.y * cuda.blockDim.x + cuda.threadIdx.x)
-        hop = int32(cuda.blockDim.x * cuda.blockDim.y * PACKET)
+        thread, hop = cuda.threadIdx.x, int32(cuda.blockDim.x * PACKET)
         body, tail = int32((first + PACKET - 1) & -PACKET), int32(end & -PACKET)
         at = int32(body + thread * PACKET)
         while at < tail:
             copy(tile + at, base + at)
             at = int32(at + hop)
-        if thread < 2 * width:  # the elements before and after the whole packets
-            at = int32(thread * size + (0 if thread < width else max(body, tail) - PACKET))
-            if first <= at < (min(body, end) if thread < width else end):
+        if thread < 2 * edge:  # the elements before and after the whole packets
+            at = int32(thread * size + (0 if thread < edge else max(body, tail) - PACKET))
+            if first <= at < (min(body, end) if thread < edge else end):
                 words = cuda.local.array(1, word)
                 load_one(base + at, words, 0)
                 put(tile + at, words[0])
@@ -46,58 +46,55 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
         cuda.syncthreads()
 
     @arithmetic.jit
+    def add_load(at: Any) -> Any:
+        words = cuda.local.array(registers, word)
+        load_staged(at, words, 0)
+        subtotal = term(unpack(words, 0, 0))
+        for j in range(1, width):
+            subtotal += term(unpack(words, 0, j))
+        return subtotal
+
+    @arithmetic.jit
     def add_terms(at: Any, hop: Any, end: Any) -> Any:
         # The planner keeps this short enough to need no compensation.
-        total, last_whole = real(0), int32(end - 3 * hop)
+        total, last_whole = real(0), int32(end - (depth - 1) * hop)
         while at < last_whole:
-            subtotal = term(decode(get(at)))
-            for k in range(1, 4):
-                subtotal += term(decode(get(at + k * hop)))
+            subtotal = add_load(at)
+            for k in range(1, depth):
+                subtotal += add_load(int32(at + k * hop))
             total += subtotal
-            at = int32(at + 4 * hop)
-        while at < end:
-            total += term(decode(get(at)))
+            at = int32(at + depth * hop)
+        while depth > 1 and at < end:
+            total += add_load(at)
             at = int32(at + hop)
         return total
 
     def gelu_sum_tiles(
         x: Any,
         out: Any,
-        x_bytes: Any,
         kept: Any,
         outputs: Any,
         tile_outputs: Any,
         output_bytes: Any,
-        stride: Any,
-        slices_log2: Any,
-        sums_at: Any,
+        hop: Any,
+        span: Any,
         repeats: Any,
         divisor: Any,
     ) -> None:
         tile, sums = shared_memory(), cuda.local.array(1, real)
-        first_output = index(cuda.blockIdx.x * tile_outputs)
-        start = x + first_output * output_bytes
+        output = index(cuda.blockIdx.x * tile_outputs)
+        end = min(index(output + tile_outputs), outputs)
+        start = x + output * output_bytes
         base, first = start & -PACKET, int32(start & (PACKET - 1))
-        staged = min(int32(tile_outputs * output_bytes), x + x_bytes - start)
-        stage(tile, base, first, int32(first + staged))
+        stage(tile, base, first, int32(first + (end - output) * output_bytes))
 
-        slices = int32(1 << slices_log2)
-        rank = int32(cuda.threadIdx.y & (slices - 1))
-        block_outputs = int32(cuda.blockDim.x * int32(cuda.blockDim.y >> slices_log2))
-        mine = int32(int32(cuda.threadIdx.y >> slices_log2) * cuda.blockDim.x + cuda.threadIdx.x)
-        done = int32(0)
-        while done < tile_outputs:  # the same rounds for all: add_slices has barriers
-            output = index(first_output + done + mine)
+        output = index(output + cuda.threadIdx.x)
+        while output < end:
             offset, out_offset = locate(output, kept)
-            sums[0] = real(0)
-            if output < outputs:
-                at = int32(tile + x + offset - base)
-                end = int32(at + output_bytes * cuda.blockDim.x)
-                sums[0] = add_terms(int32(at + rank * stride), int32(slices * stride), end)
-            add_slices(sums, slices, tile + sums_at)
-            if rank == 0 and output < outputs:
-                scale(sums, repeats, divisor)
-                write(out + out_offset, sums, 0)
-            done = int32(done + block_outputs)
+            at = int32(tile + x + offset - base)
+            sums[0] = add_terms(at, hop, int32(at + span))
+            scale(sums, repeats, divisor)
+            write(out + out_offset, sums, 0)
+            output = index(output + cuda.blockDim.x)
 
     return gelu_sum_tiles

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+
+.PHONY: run test lint bench notebook sanitize
+
+run: $(READY)
+	$(BIN)/python -m numba_gelu_sum $(ARGS)
+
+test: $(READY)
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks $(ARGS)
+
+notebook: $(READY)
+	$(BIN)/python -m pip install --quiet "jupyterlab>=4,<5"
+	$(BIN)/python -m jupyterlab notebooks/walkthrough.ipynb $(ARGS)
+
+# Without PyTorch's cache each tensor is its own allocation, so an overrun shows.
+sanitize: $(READY)
+	for tool in memcheck racecheck; do \
+	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+	    --report-api-errors no $(BIN)/python -m tools.sanitize || exit 1; \
+	done
+
+$(READY): requirements.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --requirement requirements.txt
+	touch $@

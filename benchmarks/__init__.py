@@ -1,0 +1,1 @@
+"""`python -m benchmarks` measures; `python -m benchmarks.report` writes the figures into docs/."""

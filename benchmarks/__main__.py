@@ -1,0 +1,174 @@
+"""Time numba_gelu_sum beside eager PyTorch and torch.compile, and write the figures as JSON."""
+
+import argparse
+import itertools
+import json
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from tqdm import tqdm
+
+from _numba_gelu_sum import reference
+from numba_gelu_sum import explain, gelu_sum
+
+from . import timing
+from .cases import Case, cpu_cases, gpu_cases
+
+_ROTATED_BYTES = 256 << 20  # several times any cache
+_CHECKED_ELEMENTS = 1 << 26  # at once: the float64 reference is large
+_FIRST_CALL = """
+import time, torch
+x = torch.randn({shape}, device="{device}")
+x.sum().item()
+start = time.perf_counter()
+from numba_gelu_sum import gelu_sum
+gelu_sum(x).cpu()
+print(time.perf_counter() - start)
+"""
+
+
+def contenders(case: Case, with_compile: bool) -> dict[str, Callable[[Tensor], Tensor]]:
+    dim, form = case.dim[0] if len(case.dim) == 1 else case.dim, case.form
+
+    def eager(x: Tensor) -> Tensor:
+        return F.gelu(x, approximate=form).sum(dim)
+
+    functions: dict[str, Callable[[Tensor], Tensor]]
+    functions = {"ours": lambda x: gelu_sum(x, dim, approximate=form), "eager": eager}
+    if with_compile and case.compiled_peers:
+        torch.compiler.reset()
+        for name, mode in (("compile", None), ("autotune", "max-autotune-no-cudagraphs")):
+            functions[name] = torch.compile(eager, mode=mode, dynamic=False)
+    return functions
+
+
+def check(case: Case, name: str, x: Tensor, incoming: Tensor, outcome: Tensor) -> None:
+    """Ours must keep its promised bound. A peer must only be computing the same thing."""
+    kept = [d for d in range(x.dim()) if d not in case.dim]
+    axis = max(kept, key=lambda d: x.shape[d], default=0)
+    pieces = -(-x.numel() // _CHECKED_ELEMENTS) if kept else 1
+    broadcast = [1 if d in case.dim else size for d, size in enumerate(x.shape)]
+    tensors = (
+        x.detach(),
+        incoming.view(broadcast),
+        outcome if case.backward else outcome.view(broadcast),
+    )
+    for part, weight, got in zip(*(t.chunk(pieces, axis) for t in tensors), strict=True):
+        if name != "ours":
+            exact = reference.slope(part, case.form) * weight if case.backward else None
+            exact = reference.gelu(part, case.form).sum(case.dim, True) if exact is None else exact
+            if not (got - exact.to(got.dtype)).nan_to_num().double().norm() <= 0.05 * exact.norm():
+                raise ArithmeticError(f"{name} computes something else for {case}")
+            return
+        if case.backward:
+            error = reference.gradient_error(got, part, weight, case.form)
+        else:
+            error = reference.sum_error(got, part, case.dim, approximate=case.form)
+        if error > 1:
+            raise ArithmeticError(f"our result is {error:.3g} times the bound for {case}")
+
+
+def run_case(case: Case, device: str, copy_rate: float, with_compile: bool) -> dict[str, Any]:
+    copies = min(-(-_ROTATED_BYTES // case.x_bytes), 64) if device == "cuda" else 1
+    inputs = [case.tensor(device) for _ in range(copies)]
+    incoming = torch.randn_like(inputs[0].sum(case.dim), memory_format=torch.contiguous_format)
+
+    def prepared(function: Callable[[Tensor], Tensor]) -> Callable[[], Tensor]:
+        rotation = itertools.cycle(inputs)
+
+        def train() -> Tensor:
+            x = next(rotation)
+            return torch.autograd.grad(function(x), x, incoming)[0]
+
+        return train if case.backward else lambda: function(next(rotation))
+
+    calls = {name: prepared(f) for name, f in contenders(case, with_compile).items()}
+    for name, call in calls.items():
+        check(case, name, inputs[0], incoming, call().contiguous())
+    results = timing.measure(calls, device)
+    if device == "cuda":
+        outcome_bytes = case.result_bytes + case.backward * case.x_bytes
+        for name, call in calls.items():
+            results[name]["extra_bytes"] = max(0, timing.peak_bytes(call) - outcome_bytes)
+    return {
+        **case._asdict(),
+        "kernel": explain(inputs[0], case.dim).splitlines()[1].split()[1],
+        "x_bytes": case.x_bytes,
+        "floor": 1e6 * case.least_bytes / copy_rate,
+        "results": {
+            name: {k: round(v, 2) for k, v in row.items()} for name, row in results.items()
+        },
+    }
+
+
+def first_calls(device: str) -> list[dict[str, Any]]:
+    """Seconds for the import and a first call in a new process, with an empty and a warm cache."""
+    rows = []
+    for shape in ((4, 14, 40), (65536, 4, 32)):
+        with tempfile.TemporaryDirectory() as folder:
+            command = [sys.executable, "-c", _FIRST_CALL.format(shape=shape, device=device)]
+            environment = {**os.environ, "NUMBA_GELU_SUM_CACHE_DIR": folder}
+            cold, warm = (
+                float(subprocess.check_output(command, env=environment)) for _ in range(2)
+            )
+        rows.append({"shape": shape, "cold": round(cold, 2), "warm": round(warm, 2)})
+    return rows
+
+
+def machine(device: str) -> dict[str, Any]:
+    processor = platform.processor()
+    if (info := Path("/proc/cpuinfo")).exists():
+        names = (line for line in info.read_text().splitlines() if line.startswith("model name"))
+        processor = next(names, f": {processor}").partition(": ")[2]
+    packages = ["torch", "numba", "numpy"] + ["numba-cuda"] * (device == "cuda")
+    return {
+        "device": torch.cuda.get_device_name() if device == "cuda" else processor,
+        "threads": torch.get_num_threads(),
+        "versions": {"Python": platform.python_version()}
+        | {p: metadata.version(p) for p in packages},
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("--device", choices=["cuda", "cpu"])
+    parser.add_argument(
+        "--groups", nargs="+", help="small forward training forms random scaling start"
+    )
+    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
+    parser.add_argument("--seed", type=int, default=0, help="of the random cases")
+    parser.add_argument("--output", type=Path, default=Path("benchmark.json"))
+    options = parser.parse_args()
+    device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    cases = gpu_cases(options.seed) if device == "cuda" else cpu_cases()
+    cases = [case for case in cases if not options.groups or case.group in options.groups]
+
+    torch.manual_seed(0)
+    copy_rate = timing.copy_rate(device)
+    report = {**machine(device), "copy_rate": round(copy_rate), "seed": options.seed, "cases": []}
+    if not options.groups or "start" in options.groups:
+        report["first_calls"] = first_calls(device)
+    try:
+        for case in tqdm(cases, unit="case", mininterval=1):
+            row = run_case(case, device, copy_rate, not options.no_compile)
+            report["cases"].append(row)
+            clock = "device" if device == "cuda" and case.group != "small" else "wall"
+            times = "  ".join(f"{name} {r[clock]:.1f}" for name, r in row["results"].items())
+            job = f"{case.shape} dim {case.dim} {case.dtype} {case.layout} {row['kernel']}"
+            tqdm.write(f"{case.group}: {job}: floor {row['floor']:.1f}  {times} us")
+    finally:
+        options.output.write_text(json.dumps(report).replace('{"group"', '\n{"group"') + "\n")
+
+
+if __name__ == "__main__":
+    main()

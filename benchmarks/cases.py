@@ -1,0 +1,144 @@
+"""What is measured."""
+
+import math
+import random
+from typing import NamedTuple
+
+import torch
+
+
+class Case(NamedTuple):
+    group: str
+    shape: tuple[int, ...]
+    dim: tuple[int, ...]
+    dtype: str = "float32"
+    layout: str = "contiguous"
+    form: str = "none"
+    backward: bool = False
+    compiled_peers: bool = True
+
+    def tensor(self, device: str) -> torch.Tensor:
+        def new(*shape: int) -> torch.Tensor:
+            return torch.randn(shape, dtype=getattr(torch, self.dtype), device=device)
+
+        *outer, last = self.shape
+        if self.layout == "channels-last":
+            x = new(self.shape[0], *self.shape[2:], self.shape[1]).movedim(-1, 1)
+        elif self.layout == "transposed":
+            x = new(*outer[:-1], last, outer[-1]).mT
+        elif self.layout == "sliced":
+            x = new(*outer, last + 8)[..., :last]
+        elif self.layout == "misaligned":
+            x = new(math.prod(self.shape) + 1)[1:].view(self.shape)
+        else:
+            x = new(*self.shape)
+        return x.requires_grad_(self.backward)
+
+    @property
+    def x_bytes(self) -> int:
+        return math.prod(self.shape) * getattr(torch, self.dtype).itemsize
+
+    @property
+    def result_bytes(self) -> int:
+        return self.x_bytes // math.prod(self.shape[d] for d in self.dim)
+
+    @property
+    def least_bytes(self) -> int:
+        """What any implementation must read and write."""
+        if self.backward:
+            return 3 * self.x_bytes + 2 * self.result_bytes
+        return self.x_bytes + self.result_bytes
+
+
+_SMALL = (4, 14, 40)
+_FIRST_AXIS = [(4, 8192, 8192), (64, 1024, 4096), (1048576, 4, 32)]
+_AXES = [
+    ((32, 1024, 48, 128), (2,), "contiguous"),
+    ((65536, 4096), (1,), "contiguous"),
+    ((1 << 28,), (0,), "contiguous"),
+    ((128, 64, 254, 254), (2, 3), "contiguous"),
+    ((1024, 3072, 6, 6), (2, 3), "channels-last"),
+    ((16777216, 16), (1,), "contiguous"),
+    ((128, 4096, 4095), (1,), "contiguous"),
+    ((1024, 3072, 6, 6), (2, 3), "contiguous"),
+]
+_TRAINING = [
+    ((4, 8192, 8192), (0,)),
+    ((64, 1024, 4096), (0,)),
+    ((65536, 4096), (1,)),
+    ((1024, 3072, 6, 6), (2, 3)),
+]
+_CPU = [
+    ((8, 1024, 1024), (0,)),
+    ((64, 512, 1024), (0,)),
+    ((4096, 4096), (1,)),
+    ((1048576, 8), (0,)),
+]
+_BOTH = ("float32", "bfloat16")
+
+
+def gpu_cases(seed: int) -> list[Case]:
+    forward = [(shape, (0,), "contiguous") for shape in _FIRST_AXIS] + _AXES
+    return [
+        Case("small", _SMALL, (0,)),
+        Case("small", _SMALL, (0,), backward=True),
+        *(Case("forward", s, d, t, layout) for t in _BOTH for s, d, layout in forward),
+        *(
+            Case("forward", s, d, "float16", layout, compiled_peers=False)
+            for s, d, layout in forward
+        ),
+        *(Case("training", s, d, t, backward=True) for t in _BOTH for s, d in _TRAINING),
+        *(
+            Case("training", s, d, "float16", backward=True, compiled_peers=False)
+            for s, d in _TRAINING
+        ),
+        *(
+            Case("forms", s, d, t, form=form, compiled_peers=False)
+            for s, d in _TRAINING[1:3]
+            for t in (*_BOTH, "float64")
+            for form in ("none", "tanh")
+        ),
+        *random_cases(seed, 72),
+    ]
+
+
+def cpu_cases() -> list[Case]:
+    return [
+        Case("small", _SMALL, (0,)),
+        Case("small", _SMALL, (0,), backward=True),
+        *(Case("forward", s, d, t) for t in _BOTH for s, d in _CPU),
+        *(Case("training", s, d, backward=True) for s, d in _CPU),
+        *(Case("forms", *_CPU[0], t, compiled_peers=False) for t in ("float16", "float64")),
+        *(Case("scaling", (rows, 512, 1024), (0,), compiled_peers=False) for rows in (64, 640)),
+    ]
+
+
+def random_cases(seed: int, number: int) -> list[Case]:
+    """Shapes, axes and layouts that nobody tuned for: half from 1 KB up, half from 256 MB up."""
+    generator, cases = random.Random(seed), []
+    for i in range(number):
+        dtype = ("float32", "bfloat16", "float32", "float16")[i // 2 % 4]
+        least = 2 ** generator.uniform(28 if i % 2 else 10, 30 if i % 2 else 28)
+        elements = least / getattr(torch, dtype).itemsize
+        rank = generator.choice([1, 2, 2, 3, 3, 3, 4, 4])
+        weights = [generator.uniform(0.15, 1) for _ in range(rank)]
+        shape = [max(2, round(elements ** (weight / sum(weights)))) for weight in weights]
+        if generator.random() < 0.5:  # most real sizes are round
+            shape = [size if size < 8 else size // 8 * 8 for size in shape]
+        longest = shape.index(max(shape))
+        shape[longest] = 1
+        shape[longest] = math.ceil(elements / math.prod(shape) / 8) * 8 + generator.choice(
+            [0, 0, 1]
+        )
+        dim = tuple(sorted(generator.sample(range(rank), generator.randint(1, max(1, rank - 1)))))
+        layouts = [
+            "contiguous",
+            "contiguous",
+            "misaligned",
+            "sliced",
+            "transposed",
+            "channels-last",
+        ]
+        layout = generator.choice(layouts[: min(rank + 3, 6)])
+        cases.append(Case("random", tuple(shape), dim, dtype, layout, compiled_peers=False))
+    return cases

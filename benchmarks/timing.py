@@ -1,0 +1,75 @@
+"""Clocks. Contenders take turns, so drift in the machine touches them alike."""
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+Call = Callable[[], object]
+_ROUNDS = 7
+_MOST_CALLS = 200  # a GPU's queue holds about a thousand launches before the host must wait
+
+
+def measure(calls: Mapping[str, Call], device: str) -> dict[str, dict[str, float]]:
+    """Median microseconds a call: `wall`, and on a GPU also `host` and `device`."""
+    on_gpu = device == "cuda"
+    budget = 0.005 if on_gpu else 0.05
+    repeats = {}
+    for name, call in calls.items():
+        once = min(_wall(call, 1, on_gpu)[1] for _ in range(3))
+        repeats[name] = max(3, min(_MOST_CALLS, int(budget / once)))
+
+    samples: dict[str, list[dict[str, float]]] = {name: [] for name in calls}
+    for _, (name, call) in itertools.product(range(_ROUNDS), calls.items()):
+        host, wall = _wall(call, repeats[name], on_gpu)
+        sample = {"wall": wall}
+        if on_gpu:
+            sample |= {"host": host, "device": _device(call, min(repeats[name], 50), host)}
+        samples[name].append(sample)
+    return {
+        name: {clock: 1e6 * statistics.median(row[clock] for row in rows) for clock in rows[0]}
+        for name, rows in samples.items()
+    }
+
+
+def peak_bytes(call: Call) -> int:
+    """GPU memory that one call takes at its peak, its result included."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def copy_rate(device: str) -> float:
+    """Bytes read plus bytes written, a second, of a copy far larger than any cache."""
+    source = torch.randn(1 << (28 if device == "cuda" else 26), device=device)
+    target = torch.empty_like(source)
+    times = measure({"copy": lambda: target.copy_(source)}, device)["copy"]
+    return 2e6 * source.nbytes / times.get("device", times["wall"])
+
+
+def _wall(call: Call, repeats: int, on_gpu: bool) -> tuple[float, float]:
+    """Seconds a call until the last one has returned, and until its work is done."""
+    if on_gpu:
+        torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    returned = time.perf_counter()
+    if on_gpu:
+        torch.cuda.synchronize()
+    return (returned - start) / repeats, (time.perf_counter() - start) / repeats
+
+
+def _device(call: Call, repeats: int, host: float) -> float:
+    """Seconds a call on the GPU alone, which is kept busy while the host queues the calls."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(int(3e9 * (repeats * host + 1e-4)))
+    start.record()
+    for _ in range(repeats):
+        call()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3 / repeats
