@@ -43,11 +43,15 @@ def backward(incoming: Tensor, x: Tensor, request: Request) -> Backward:
 
 def forward_into(x: Tensor, request: Request, out: Tensor) -> None:
     key = request, _layout_key(x), _layout_key(out)
-    compiled = plans.get(key)
-    if compiled is None:
+    launch = plans.get(key)
+    if launch is None:
         job = layout.reduction(tensor_view(x), tensor_view(out, "out"), request)
-        compiled = remember(key, program.reduction(job, x.get_device()))
-    _run(compiled, x.data_ptr(), out)
+        launch = remember(key, _with_scratch(program.reduction(job, x.get_device()), x.device))
+    if x.is_cuda:
+        with torch.cuda.device(x.device):
+            launch(x.data_ptr(), out.data_ptr(), private.raw_stream(x.get_device()))
+    else:
+        launch(x.data_ptr(), out.data_ptr(), 0)
     torch.autograd.graph.increment_version(out)
 
 
@@ -56,16 +60,8 @@ def _plan_forward(x: Tensor, request: Request, dtype: torch.dtype) -> Forward:
     shape = layout.result_shape(view.shape, request.dims, request.keepdim)
     job = layout.reduction(view, layout.dense_view(shape, NAMES[dtype]), request)
     compiled = program.reduction(job, x.get_device())
-    strides = layout.dense_strides(shape, 1)
-    if len(compiled.passes) == 1:
-        return _allocating(compiled.passes[0], shape, strides, dtype, device)
-
-    def run(address: int) -> Tensor:
-        out = torch.empty(shape, dtype=dtype, device=device)
-        _run(compiled, address, out)
-        return out
-
-    return run
+    launch = compiled.passes[0] if len(compiled.passes) == 1 else _with_scratch(compiled, device)
+    return _allocating(launch, shape, layout.dense_strides(shape, 1), dtype, device)
 
 
 def _plan_backward(incoming: Tensor, x: Tensor, request: Request) -> Backward:
@@ -100,17 +96,18 @@ def _allocating(
     return run
 
 
-def _run(compiled: program.Program, address: int, out: Tensor) -> None:
-    index = out.get_device()
-    if index != program.CPU and private.current_device() != index:
-        with torch.cuda.device(index):
-            return _run(compiled, address, out)
-    # Scratch is allocated for each call, in stream order, so calls on other streams never share it.
-    scratch = out
-    if compiled.scratch_bytes:
-        scratch = out.new_empty(compiled.scratch_bytes, dtype=torch.uint8)
-    stream = 0 if index == program.CPU else private.raw_stream(index)
-    return compiled.run(address, out.data_ptr(), scratch.data_ptr(), stream)
+def _with_scratch(compiled: program.Program, device: torch.device) -> program.Launcher:
+    """Each call allocates its own, in stream order, so calls on other streams never share it."""
+    allocate, size = private.quick_allocator(device.type), (compiled.scratch_bytes,)
+
+    def launch(x: int, out: int, stream: int, incoming: int = 0) -> None:
+        if compiled.scratch_bytes:
+            scratch = allocate(size, (1,), torch.uint8)
+            compiled.run(x, out, scratch.data_ptr(), stream)
+        else:
+            compiled.run(x, out, 0, stream)
+
+    return launch
 
 
 def _layout_key(x: Tensor) -> Hashable:

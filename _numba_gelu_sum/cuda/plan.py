@@ -28,9 +28,10 @@ _RESIDENT = 1536  # threads that a multiprocessor holds, roughly, at these kerne
 _WAVES = 32  # times the GPU should be filled over, so that the last wave's idling is small
 _BATCHES = 4  # of loads for each thread, below which its set-up starts to show
 _RUN = 128  # bytes that neighbouring threads should read side by side
-_SPLIT_BLOCKS = 48  # for each multiprocessor, at most, from splitting a reduction
+_SPLIT_BLOCKS = 24  # for each multiprocessor, at most, from splitting a reduction
 _SPLIT_SHARE = 400  # bytes of x for each byte of partial sums, at least, once the GPU is full
-_ACROSS = 32
+_CACHED = 32 << 20  # bytes of x, up to which a second launch costs more than short runs
+_TAPER = 4  # how much shorter the last parts of a split are
 _PLAIN_OUTPUTS, _PLAIN_TERMS = 1 << 15, 8  # up to here the launch takes longer than any kernel
 _TILE_BYTES = 160  # that a thread should take from a tile
 _TILE_MOST = 376  # bytes in one output's terms: a tile must fit in 48 KiB
@@ -218,7 +219,7 @@ class _Walk(NamedTuple):
     slices: int
     groups: int  # further slots; blockDim.y is slices * groups
     parts: int
-    part_steps: int
+    cuts: tuple[int, int, int]  # so many parts have so many steps, and the rest have this many
 
 
 def _walk(job: Reduction, family: str, multiprocessors: int, part_limit: int) -> _Walk:
@@ -241,13 +242,18 @@ def _walk(job: Reduction, family: str, multiprocessors: int, part_limit: int) ->
     often = min(_WAVES * resident // owners, steps // (depth * _BATCHES))
     sharing = max(coalescing, once, often)
 
-    across = min(inner, owners, _WARP if width == 1 or sharing < 256 else _ACROSS)
+    across = min(inner, owners, _WARP)
     if across < min(inner, owners) and owners < _THREADS:
         across = ceil_div(owners, ceil_div(owners, across))  # no nearly empty last block
-    if job.form == "identity":  # it cannot be split again, so it is spread over more blocks
-        narrow = max(2, ceil_div(owners * _THREADS, resident), _THREADS * depth // steps)
-        across, sharing = min(across, narrow), 2 * sharing
-    threads = _THREADS if width == 1 or across * once > _FEW_THREADS else _FEW_THREADS
+    small = count(job.kept) * count(job.reduced) * size <= _CACHED and steps <= 2048
+    if (small and width > 1) or job.form == "identity":
+        # Rather than split, spread the slots over more blocks.
+        filling = max(ceil_div(owners * _THREADS, resident), _THREADS * depth // max(steps, 1))
+        across = min(across, max(2, filling))
+    if job.form == "identity":
+        sharing *= 2
+    plenty = across * sharing < _THREADS or owners * (_FEW_THREADS // across) >= 5 * resident
+    threads = _FEW_THREADS if width > 1 and plenty else _THREADS
     slices = _floor_power_of_two(min(sharing, threads * 3 // 2 // across))
     groups = max(1, min(threads // (across * slices), ceil_div(owners, across)))
 
@@ -259,8 +265,14 @@ def _walk(job: Reduction, family: str, multiprocessors: int, part_limit: int) ->
     if steps <= batch * 2 * _BATCHES:
         parts = 1  # a second launch would take longer than finishing alone
     part_steps = max(1, ceil_div(steps, parts * batch)) * batch
-    parts = max(1, ceil_div(steps, part_steps))
-    return _Walk(family, width, lanes, depth, across, slices, groups, parts, part_steps)
+    long_parts = parts = max(1, ceil_div(steps, part_steps))
+    short_steps = ceil_div(part_steps, _TAPER * batch) * batch
+    if parts * blocks * threads > resident and parts >= 4 and 2 * parts <= part_limit:
+        # The last blocks are short, so that the GPU does not idle while a few long ones finish.
+        long_parts = parts * 3 // 4
+        parts = long_parts + ceil_div(steps - long_parts * part_steps, short_steps)
+    cuts = long_parts, part_steps, short_steps
+    return _Walk(family, width, lanes, depth, across, slices, groups, parts, cuts)
 
 
 def _thread_shape(job: Reduction, family: str, slots: int, steps: int) -> tuple[int, int]:
@@ -292,7 +304,7 @@ def _sweep(job: Reduction, walk: _Walk) -> Launch:
     integers = (
         count(kept),
         steps,
-        walk.part_steps,
+        *walk.cuts,
         walk.slices.bit_length() - 1,
         column.out_stride,
         wide_store,

@@ -118,7 +118,9 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
         reduced: Any,
         slots: Any,
         steps: Any,
-        part_steps: Any,
+        long_parts: Any,
+        long_steps: Any,
+        short_steps: Any,
         slices_log2: Any,
         output_stride: Any,
         wide_store: Any,
@@ -148,8 +150,10 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
             starts[0] += head * size
             steps = packets
 
-        step = index(cuda.blockIdx.y * part_steps + rank)
-        end = min(index((cuda.blockIdx.y + 1) * part_steps), steps) if slot < slots else index(0)
+        part = cuda.blockIdx.y
+        first = index(part * short_steps + min(part, long_parts) * index(long_steps - short_steps))
+        end = min(index(first + (long_steps if part < long_parts else short_steps)), steps)
+        step = index(first + rank) if slot < slots else end
         carry_mask = index(carry_steps * slices - 1)
         while index(step + lookahead * slices) < end:
             add_batch(recent, starts, reduced, (step, slices, end, unchecked))
