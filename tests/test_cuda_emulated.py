@@ -36,6 +36,16 @@ def test_any_layout_forward_and_backward(drawn, dtype, mean):
         )
 
 
+@pytest.mark.parametrize(("shape", "dim"), [((20_001, 8), 0), ((150_003,), 0)], ids=str)
+def test_a_split_whose_last_parts_are_short(shape, dim, monkeypatch):
+    monkeypatch.setattr(plan.sweep, "_RESIDENT", 128)
+    x = torch.empty(shape).random_(8, 100)
+    result, (first, _) = emulator.reduce(x, dim)
+    long_parts = first.arguments[7]
+    assert long_parts < first.parts
+    assert torch.equal(result, x.sum(dim))
+
+
 def test_columns_into_a_strided_out():
     x, out = torch.randn(9, 5, 16).half(), torch.empty(16, 5).half().T
     assert_right(emulator.reduce(x, 0, out=out)[0], x)
@@ -43,7 +53,7 @@ def test_columns_into_a_strided_out():
 
 @pytest.mark.parametrize("case", FAMILIES[:5:4] + FAMILIES[9::4], ids=str)
 def test_wide_indices(case, monkeypatch):
-    monkeypatch.setattr(plan, "_INT32_LIMIT", 0)
+    monkeypatch.setattr(plan.common, "_INT32_LIMIT", 0)
     x = case.tensor(torch.float32, "cpu")
     result, launches = emulator.reduce(x, case.dim)
     assert launches[0].variant.index_bits == 64
@@ -51,6 +61,6 @@ def test_wide_indices(case, monkeypatch):
 
 
 def test_backward_with_interleaved_blocks(monkeypatch):
-    monkeypatch.setattr(plan, "_SHEET", 64)
+    monkeypatch.setattr(plan.backward, "_SHEET", 64)
     x, incoming = torch.randn(3, 3001), torch.randn(3001)
     assert_right_gradient(emulator.gradient(incoming, x, 0)[0], x, incoming)

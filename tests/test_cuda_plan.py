@@ -63,6 +63,6 @@ def test_plans_keep_the_hardware_limits_and_the_memory_promise(sizes, dims, dtyp
 )
 def test_division_by_multiplication_is_exact(drawn):
     n, size, bits = drawn
-    ((_, magic, shift, _, _),) = plan._pack([layout.Axis(size, 0)], bits)
+    ((_, magic, shift, _, _),) = plan.common.pack([layout.Axis(size, 0)], bits)
     for value in (n, n // size * size, max(n // size * size - 1, 0)):
         assert 2 * value * (int(magic) % (1 << bits)) >> bits >> int(shift) == value // size

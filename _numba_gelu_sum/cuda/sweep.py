@@ -137,9 +137,8 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
         recent = cuda.local.array(outputs, real)
         for lane in range(lanes):
             # A lane past the last slot repeats it and stores nothing.
-            starts[lane] = (
-                x + locate(min(index(slot + lane * block_slots), index(slots - 1)), kept)[0]
-            )
+            owned = min(index(slot + lane * block_slots), index(slots - 1))
+            starts[lane] = x + locate(owned, kept)[0]
         for k in range(outputs):
             totals[k] = recent[k] = real(0)
         if ragged:  # `steps` comes as the row's length in elements

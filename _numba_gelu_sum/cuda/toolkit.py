@@ -1,6 +1,7 @@
 """Checks that the CUDA compiler is installed, and says how to get it."""
 
 import functools
+import os
 from importlib import metadata
 
 import torch
@@ -9,6 +10,8 @@ import torch
 @functools.cache
 def require() -> tuple[object, ...]:
     """The versions that decide what a kernel compiles to."""
+    if os.environ.get("NUMBA_ENABLE_CUDASIM", "0") != "0":
+        raise RuntimeError("a CUDA input needs the real compiler: unset NUMBA_ENABLE_CUDASIM")
     try:
         from cuda.bindings import nvjitlink, nvvm
 

@@ -1,0 +1,227 @@
+"""Write the tables and the chart of the docs from the JSON files in benchmarks/results/."""
+
+import json
+import re
+import statistics
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).parent.parent
+PAGES = ("README.md", "docs/performance.md")
+Row = dict[str, Any]
+_BLOCK = re.compile(r"(<!-- generated: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def load(name: str) -> Row:
+    return json.loads((ROOT / "benchmarks" / "results" / f"{name}.json").read_text())
+
+
+def select(run: Row, group: str, **wanted: object) -> list[Row]:
+    rows = (row for row in run["cases"] if row["group"] == group)
+    return [row for row in rows if all(row[key] == value for key, value in wanted.items())]
+
+
+def job(row: Row) -> str:
+    dim = row["dim"][0] if len(row["dim"]) == 1 else tuple(row["dim"])
+    layout = "" if row["layout"] == "contiguous" else f" {row['layout']}"
+    return f"{tuple(row['shape'])}{layout}, dim {dim}"
+
+
+def time(row: Row, name: str, clock: str = "device") -> float:
+    """`compile` stands for the better of torch.compile's two modes."""
+    names = ("compile", "autotune") if name == "compile" else (name,)
+    return min(row["results"][n][clock] for n in names)
+
+
+def ratio(row: Row, name: str = "ours") -> float:
+    return time(row, name) / row["floor"]
+
+
+def table(header: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
+    names = list(header)
+    lines = [names, ["---"] + ["---:"] * (len(names) - 1), *rows]
+    return "".join("| " + " | ".join(map(str, line)) + " |\n" for line in lines)
+
+
+def machine(run: Row) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
+    threads = "" if "numba-cuda" in run["versions"] else f", {run['threads']} threads"
+    return (
+        f"{run['device']}{threads}; a copy moves {run['copy_rate'] / 1e9:,.0f} GB/s. {versions}.\n"
+    )
+
+
+def against_floor(run: Row, group: str) -> str:
+    def cells(single: Row, brain: Row, half: Row) -> list[str]:
+        peers = [
+            f"{ratio(row, n):.2f}" for row in (single, brain) for n in ("ours", "compile", "eager")
+        ]
+        return [job(single), *peers, f"{ratio(half):.2f}"]
+
+    columns = (select(run, group, dtype=dtype) for dtype in ("float32", "bfloat16", "float16"))
+    header = ["Shape", "float32: ours", "compile", "eager", "bfloat16: ours", "compile", "eager"]
+    return table([*header, "float16: ours"], map(cells, *columns))
+
+
+def ours_alone(run: Row) -> str:
+    columns = [
+        select(run, "forward", dtype=dtype) + select(run, "training", dtype=dtype)
+        for dtype in ("float32", "bfloat16", "float16")
+    ]
+    rows = (
+        [job(rows[0]) + " with backward" * rows[0]["backward"], *(f"{ratio(r):.2f}" for r in rows)]
+        for rows in zip(*columns, strict=True)
+    )
+    return machine(run) + "\n" + table(["Shape", "float32", "bfloat16", "float16"], rows)
+
+
+def small(run: Row, clocks: tuple[str, ...]) -> str:
+    rows = (
+        [
+            f"{'forward and backward' if row['backward'] else 'forward'}, {clock}",
+            *(f"{time(row, name, clock):.1f}" for name in ("ours", "compile", "eager")),
+        ]
+        for row in select(run, "small")
+        for clock in clocks
+    )
+    return table(["(4, 14, 40) float32, µs a call", "ours", "compile", "eager"], rows)
+
+
+def memory(run: Row) -> str:
+    def worst(group: str, name: str) -> str:
+        rows = [row for row in select(run, group) if name in row["results"]]
+        most = max(row["results"][name]["extra_bytes"] for row in rows)
+        share = max(row["results"][name]["extra_bytes"] / row["x_bytes"] for row in rows)
+        return f"{most / 2**20:,.1f} MiB, {share:.1%} of x"
+
+    names = ("ours", "compile", "eager")
+    rows = ([group, *(worst(group, name) for name in names)] for group in ("forward", "training"))
+    return table(["The most in any case above", *names], rows)
+
+
+def forms(run: Row) -> str:
+    pairs = zip(select(run, "forms", form="none"), select(run, "forms", form="tanh"), strict=True)
+    rows = (
+        [
+            f"{job(erf)}, {erf['dtype']}",
+            *(f"{ratio(r, n):.2f}" for r in (erf, tanh) for n in ("ours", "eager")),
+        ]
+        for erf, tanh in pairs
+    )
+    return table(["Shape", "erf: ours", "eager", "tanh: ours", "eager"], rows)
+
+
+def sweep(run: Row) -> str:
+    rows = select(run, "random")
+    lines = []
+    for clock in ("device", "wall"):
+        gains = {job(r): time(r, "eager", clock) / time(r, "ours", clock) for r in rows}
+        least, typical = (
+            min(gains, key=gains.__getitem__),
+            statistics.geometric_mean(gains.values()),
+        )
+        lines.append(
+            [f"Speed-up over eager, {clock} time", f"{typical:.2f}", f"{gains[least]:.2f}", least]
+        )
+    for name, wanted in (("float32", True), ("half", False)):
+        large = [r for r in rows if r["x_bytes"] >= 1 << 28 and (r["dtype"] == "float32") == wanted]
+        worst, typical = max(large, key=ratio), statistics.geometric_mean(map(ratio, large))
+        label = f"Multiple of the floor from 256 MB up, {name}"
+        lines.append([label, f"{typical:.2f}", f"{ratio(worst):.2f}", job(worst)])
+    return table([f"{len(rows)} random cases", "geometric mean", "worst", "at"], lines)
+
+
+def cpu(run: Row) -> str:
+    def cells(row: Row) -> list[str]:
+        ours = time(row, "ours", "wall")
+        gains = [
+            f"{time(row, name, 'wall') / ours:.2f}" if name in row["results"] else ""
+            for name in ("eager", "compile")
+        ]
+        name = f"{job(row)}, {row['dtype']}" + " with backward" * row["backward"]
+        return [name, f"{ours / 1e3:.1f}", *gains]
+
+    rows = (cells(row) for row in run["cases"] if row["group"] != "small")
+    return table(["Shape", "ours, ms", "speed-up over eager", "over compile"], rows)
+
+
+def start(*runs: Row) -> str:
+    rows = (
+        [f"{run['device']}, {tuple(call['shape'])}", f"{call['cold']:.1f}", f"{call['warm']:.2f}"]
+        for run in runs
+        for call in run["first_calls"]
+    )
+    return table(["Import and first call, s", "empty cache", "warm cache"], rows)
+
+
+def headline(gpu: Row, host: Row) -> str:
+    def gains(rows: list[Row], clock: str) -> list[str]:
+        def gain(peer: str) -> float:
+            each = (time(row, peer, clock) / time(row, "ours", clock) for row in rows)
+            return statistics.geometric_mean(each)
+
+        return [f"{gain(peer):.1f}" for peer in ("eager", "compile")]
+
+    rows = [
+        ["(4, 14, 40) float32, wall time", *gains(select(gpu, "small", backward=False), "wall")]
+    ]
+    for group, label in (("forward", "Large"), ("training", "Large, with backward")):
+        for dtype in ("float32", "bfloat16"):
+            rows.append([f"{label}, {dtype}", *gains(select(gpu, group, dtype=dtype), "device")])
+    on_cpu = gains(select(host, "forward", dtype="float32"), "wall")
+    rows.append([f"Large, float32, on {host['threads']} {host['device']} cores", *on_cpu])
+    return table([f"Speed-up on an {gpu['device']}", "over eager", "over `torch.compile`"], rows)
+
+
+def rendered(page: str) -> str:
+    gpu, other, host = load("gpu"), load("other-gpu"), load("cpu")
+    blocks = {
+        "headline": headline(gpu, host),
+        "gpu": machine(gpu),
+        "small": small(gpu, ("wall", "host", "device")),
+        "forward": against_floor(gpu, "forward"),
+        "training": against_floor(gpu, "training"),
+        "memory": memory(gpu),
+        "forms": forms(gpu),
+        "sweep": sweep(gpu),
+        "other-gpu": ours_alone(other) + "\n" + sweep(other),
+        "cpu": f"{machine(host)}\n{small(host, ('wall',))}\n{cpu(host)}",
+        "start": start(gpu, host),
+    }
+    text = (ROOT / page).read_text(encoding="utf-8")
+    return _BLOCK.sub(lambda match: match[1] + blocks[match[2]] + match[3], text)
+
+
+def draw_chart(run: Row) -> None:
+    from matplotlib.figure import Figure
+
+    styles = {
+        "ours": ("numba_gelu_sum", "#0072B2"),
+        "compile": ("torch.compile", "#E69F00"),
+        "eager": ("eager", "#BBBBBB"),
+    }
+    figure = Figure(figsize=(10, 5.2), layout="constrained")
+    for axis, dtype in zip(
+        figure.subplots(1, 2, sharex=True, sharey=True), ("float32", "bfloat16"), strict=True
+    ):
+        rows = select(run, "forward", dtype=dtype)
+        for shift, (name, (label, colour)) in enumerate(styles.items(), -1):
+            positions = [i + 0.27 * shift for i in range(len(rows))]
+            axis.barh(positions, [ratio(r, name) for r in rows], 0.27, color=colour, label=label)
+        axis.axvline(1, color="black", linestyle="--", linewidth=1)
+        axis.set_yticks(range(len(rows)), [job(row) for row in rows], fontsize=9)
+        axis.set(title=dtype, xlabel="device time / memory floor (less is better)")
+        axis.set_ylim(len(rows) - 0.4, -0.6)
+        axis.spines[["top", "right"]].set_visible(False)
+    figure.legend(
+        *axis.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False
+    )
+    figure.suptitle(f"F.gelu(x).sum(dim) on an {run['device']}")
+    figure.savefig(ROOT / "docs" / "benchmark.png", dpi=110)
+
+
+if __name__ == "__main__":
+    for name in PAGES:
+        (ROOT / name).write_text(rendered(name), encoding="utf-8")
+    draw_chart(load("gpu"))

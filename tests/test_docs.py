@@ -1,0 +1,63 @@
+"""The examples, the notebook and the published figures."""
+
+import doctest
+import re
+from pathlib import Path
+
+import pytest
+
+import numba_gelu_sum
+from benchmarks import __main__ as benchmark
+from benchmarks import cases, report
+
+ROOT = Path(__file__).parent.parent
+PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted(ROOT.glob("docs/*.md")))]
+
+
+def test_docstrings():
+    outcome = doctest.testmod(numba_gelu_sum)
+    assert outcome.attempted and not outcome.failed
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+def test_examples(page):
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+    assert examples
+    names = {}
+    for example in examples:
+        exec(example, names)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links(page):
+    targets = re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", (ROOT / page).read_text("utf-8"))
+    assert all(((ROOT / page).parent / target).exists() for target in targets)
+
+
+@pytest.mark.parametrize("page", report.PAGES)
+def test_figures_are_those_of_the_stored_runs(page):
+    assert report.rendered(page) == (ROOT / page).read_text("utf-8")
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_the_benchmark_measures_and_refuses_a_wrong_result(device, backward, monkeypatch):
+    case = cases.Case("small", (5, 6, 7), (0, 2), layout="transposed", backward=backward)
+    row = benchmark.run_case(case, device, 1e9, with_compile=False)
+    assert set(row["results"]) == {"ours", "eager"} and row["results"]["ours"]["wall"] > 0
+    wrong = lambda x, dim, **options: 1.001 * numba_gelu_sum.gelu_sum(x, dim)  # noqa: E731
+    monkeypatch.setattr(benchmark, "gelu_sum", wrong)
+    with pytest.raises(ArithmeticError):
+        benchmark.run_case(case, device, 1e9, with_compile=False)
+
+
+def test_the_notebook_runs_without_a_gpu(monkeypatch):
+    nbclient = pytest.importorskip("nbclient", reason="needs Jupyter")
+    nbformat = pytest.importorskip("nbformat", reason="needs Jupyter")
+    path = ROOT / "notebooks" / "walkthrough.ipynb"
+    assert path.stat().st_size < 1_000_000
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    notebook = nbformat.read(path, 4)
+    nbclient.execute(notebook, cwd=path.parent, timeout=900)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert any("Simulator" in output.get("text", "") for output in outputs)
+    assert sum("image/png" in output.get("data", {}) for output in outputs) == 3
