@@ -34,12 +34,12 @@ def integers(dim: Any) -> list[int]:
     if dim is None:
         return []
     given = dim if isinstance(dim, (tuple, list)) else [dim]
-    for one in given:
-        if isinstance(one, bool) or not isinstance(one, (int, np.integer, torch.SymInt)):
-            raise TypeError(
-                f"dim must be an integer, a tuple or list of them, or None, got {dim!r}"
-            )
-    return [operator.index(one) for one in given]
+    if not any(isinstance(one, bool) for one in given):
+        try:
+            return [operator.index(one) for one in given]
+        except TypeError:
+            pass
+    raise TypeError(f"dim must be an integer, a tuple or list of them, or None, got {dim!r}")
 
 
 def dtype_name(dtype: Any, argument: str) -> str:

@@ -4,6 +4,7 @@ Exported programs name these operators, so their schemas must not change. `divis
 sum and None for a mean; a shard of a mean is given the count of the whole.
 """
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -113,7 +114,11 @@ def _backward_fake(incoming: Tensor, x: Tensor, *options: Any) -> Tensor:
 
 def _needs_composite(x: Tensor) -> bool:
     """An autograd.Function inside an operator cannot serve torch.func or a dual tensor."""
-    return private.is_transformed(x) or forward_ad.unpack_dual(x).tangent is not None
+    if private.is_transformed(x):
+        return True
+    # The level is named because a compiled graph enters it without telling `forward_ad`.
+    with private.unwatched() if type(x) in PLAIN else contextlib.nullcontext():
+        return forward_ad.unpack_dual(x, level=0).tangent is not None
 
 
 def _forward_autograd(x: Tensor, *options: Any) -> Any:

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from cases import assert_right, assert_right_gradient
 from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -87,6 +88,17 @@ def test_jvp_is_never_silently_zero(device, compiled):
     assert run(torch.zeros(2, 3, device=device)).tolist() == [1, 1, 1]
 
 
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_dual_tensor_made_inside_compile(device, backend):
+    def tangent(x):
+        with forward_ad.dual_level():
+            dual = forward_ad.make_dual(x, torch.ones_like(x))
+            return forward_ad.unpack_dual(gelu_sum(dual, np.int64(0))).tangent
+
+    x = torch.zeros(2, 3, device=device)
+    assert torch.compile(tangent, backend=backend)(x).tolist() == [1, 1, 1]
+
+
 def exported(module, x, strict):
     shapes = ({0: torch.export.Dim("rows")},)
     file = io.BytesIO()
@@ -104,7 +116,10 @@ def exported(module, x, strict):
         lambda module, x: make_fx(module)(x),
         lambda module, x: make_fx(module, tracing_mode="symbolic")(x),
         lambda module, x: torch.fx.symbolic_trace(module),
-        torch.jit.trace,
+        pytest.param(
+            lambda module, x: torch.jit.trace(module, x),
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="needs TorchScript"),
+        ),
     ],
 )
 def test_tracers_record_the_call_and_no_constant(a, trace):
