@@ -108,6 +108,9 @@ def cpu_cases() -> list[Case]:
         Case("small", _SMALL, (0,), backward=True),
         *(Case("forward", s, d, t) for t in _BOTH for s, d in _CPU),
         *(Case("training", s, d, backward=True) for s, d in _CPU),
+        Case("medium", (256, 1024), (0,)),
+        Case("medium", (256, 1024), (0,), backward=True),
+        Case("medium", (64, 512, 7, 7), (2, 3)),
         *(Case("forms", *_CPU[0], t, compiled_peers=False) for t in ("float16", "float64")),
         *(Case("scaling", (rows, 512, 1024), (0,), compiled_peers=False) for rows in (64, 640)),
     ]
