@@ -77,15 +77,17 @@ def ours_alone(run: Row) -> str:
 
 
 def small(run: Row, clocks: tuple[str, ...]) -> str:
+    cases = select(run, "small")
+    names = [name for name in ("ours", "compile", "eager") if name in cases[0]["results"]]
     rows = (
         [
             f"{'forward and backward' if row['backward'] else 'forward'}, {clock}",
-            *(f"{time(row, name, clock):.1f}" for name in ("ours", "compile", "eager")),
+            *(f"{time(row, name, clock):.1f}" for name in names),
         ]
-        for row in select(run, "small")
+        for row in cases
         for clock in clocks
     )
-    return table(["(4, 14, 40) float32, µs a call", "ours", "compile", "eager"], rows)
+    return table(["(4, 14, 40) float32, µs a call", *names], rows)
 
 
 def memory(run: Row) -> str:
@@ -185,7 +187,7 @@ def rendered(page: str) -> str:
         "memory": memory(gpu),
         "forms": forms(gpu),
         "sweep": sweep(gpu),
-        "other-gpu": ours_alone(other) + "\n" + sweep(other),
+        "other-gpu": "\n".join([ours_alone(other), small(other, ("wall",)), sweep(other)]),
         "cpu": f"{machine(host)}\n{small(host, ('wall',))}\n{cpu(host)}",
         "start": start(gpu, host),
     }
