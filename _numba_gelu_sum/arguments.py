@@ -60,11 +60,12 @@ def dtype_name(dtype: Any, argument: str) -> str:
 
 def _dims(dim: Any, rank: int) -> tuple[int, ...]:
     limit = max(rank, 1)  # as in PyTorch, a 0-d input takes 0 and -1
-    dims = []
+    # Flags, because torch.compile can get `in` wrong for an integer that came from NumPy.
+    named = [False] * limit
     for one in integers(dim):
         if not -limit <= one < limit:
             raise IndexError(f"dim must be in [{-limit}, {limit - 1}] for a {rank}-d x, got {one}")
-        if one % limit in dims:
+        if named[one]:
             raise ValueError(f"dim must name each axis once, got {dim!r}")
-        dims.append(one % limit)
-    return tuple(d for d in range(rank) if d in dims or not dims)
+        named[one] = True
+    return tuple(d for d in range(rank) if named[d] or not any(named))

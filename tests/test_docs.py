@@ -30,7 +30,7 @@ def test_examples(page):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_links(page):
-    targets = re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", (ROOT / page).read_text("utf-8"))
+    targets = re.findall(r"\]\(([^)#: ]+)(?:#[^)]*)?\)", (ROOT / page).read_text("utf-8"))
     assert all(((ROOT / page).parent / target).exists() for target in targets)
 
 

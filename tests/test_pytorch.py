@@ -68,6 +68,17 @@ def test_dynamic_shapes_compile_once(device):
     assert len(graphs) == 1
 
 
+@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.parametrize("integer", [int, np.int64, np.int32])
+def test_a_dim_that_changes_between_compiled_calls(integer, dynamic):
+    x = torch.randn(2, 3, 4)
+    compiled = torch.compile(lambda x, dim: gelu_sum(x, dim), backend="eager", dynamic=dynamic)
+    for dim in (0, 1, -1, 2, 0):
+        assert_right(compiled(x, integer(dim)), x, dim)
+    for first, second in ((0, 1), (2, 1), (-1, 0)):
+        assert_right(compiled(x, (integer(first), second)), x, (first, second))
+
+
 def test_compile_with_out(a):
     out = torch.zeros_like(a[0])
     torch.compile(lambda x: gelu_sum(x, out=out), fullgraph=True, backend="aot_eager")(a)
@@ -93,7 +104,7 @@ def test_a_dual_tensor_made_inside_compile(device, backend):
     def tangent(x):
         with forward_ad.dual_level():
             dual = forward_ad.make_dual(x, torch.ones_like(x))
-            return forward_ad.unpack_dual(gelu_sum(dual, np.int64(0))).tangent
+            return forward_ad.unpack_dual(gelu_sum(dual)).tangent
 
     x = torch.zeros(2, 3, device=device)
     assert torch.compile(tangent, backend=backend)(x).tolist() == [1, 1, 1]
