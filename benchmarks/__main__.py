@@ -8,7 +8,7 @@ import platform
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -19,11 +19,13 @@ from torch import Tensor
 from tqdm import tqdm
 
 from _numba_gelu_sum import reference
+from _numba_gelu_sum.layout import ceil_div
 from numba_gelu_sum import explain, gelu_sum
 
 from . import timing
 from .cases import Case, cpu_cases, gpu_cases
 
+Piece = tuple[Tensor, ...]
 _ROTATED_BYTES = 256 << 20  # several times any cache
 _CHECKED_ELEMENTS = 1 << 26  # at once: the float64 reference is large
 _FIRST_CALL = """
@@ -52,24 +54,34 @@ def contenders(case: Case, with_compile: bool) -> dict[str, Callable[[Tensor], T
     return functions
 
 
-def check(case: Case, name: str, x: Tensor, incoming: Tensor, outcome: Tensor) -> None:
-    """Ours must keep its promised bound. A peer must only be computing the same thing."""
+def in_pieces(case: Case, x: Tensor, incoming: Tensor, outcome: Tensor) -> Iterator[Piece]:
+    """Matching slices of the three, along a kept axis."""
     kept = [d for d in range(x.dim()) if d not in case.dim]
     axis = max(kept, key=lambda d: x.shape[d], default=0)
-    pieces = -(-x.numel() // _CHECKED_ELEMENTS) if kept else 1
+    pieces = ceil_div(x.numel(), _CHECKED_ELEMENTS) if kept else 1
     broadcast = [1 if d in case.dim else size for d, size in enumerate(x.shape)]
     tensors = (
         x.detach(),
         incoming.view(broadcast),
         outcome if case.backward else outcome.view(broadcast),
     )
-    for part, weight, got in zip(*(t.chunk(pieces, axis) for t in tensors), strict=True):
-        if name != "ours":
-            exact = reference.slope(part, case.form) * weight if case.backward else None
-            exact = reference.gelu(part, case.form).sum(case.dim, True) if exact is None else exact
-            if not (got - exact.to(got.dtype)).nan_to_num().double().norm() <= 0.05 * exact.norm():
-                raise ArithmeticError(f"{name} computes something else for {case}")
-            return
+    return zip(*(t.chunk(pieces, axis) for t in tensors), strict=True)
+
+
+def check_peer(case: Case, name: str, piece: Piece) -> None:
+    """A peer must only be computing the same thing."""
+    part, weight, got = piece
+    if case.backward:
+        exact = reference.slope(part, case.form) * weight
+    else:
+        exact = reference.gelu(part, case.form).sum(case.dim, True)
+    if not (got - exact.to(got.dtype)).nan_to_num().double().norm() <= 0.05 * exact.norm():
+        raise ArithmeticError(f"{name} computes something else for {case}")
+
+
+def check_ours(case: Case, pieces: Iterator[Piece]) -> None:
+    """Ours must keep its promised bound everywhere."""
+    for part, weight, got in pieces:
         if case.backward:
             error = reference.gradient_error(got, part, weight, case.form)
         else:
@@ -79,7 +91,7 @@ def check(case: Case, name: str, x: Tensor, incoming: Tensor, outcome: Tensor) -
 
 
 def run_case(case: Case, device: str, copy_rate: float, with_compile: bool) -> dict[str, Any]:
-    copies = min(-(-_ROTATED_BYTES // case.x_bytes), 64) if device == "cuda" else 1
+    copies = min(ceil_div(_ROTATED_BYTES, case.x_bytes), 64) if device == "cuda" else 1
     inputs = [case.tensor(device) for _ in range(copies)]
     incoming = torch.randn_like(inputs[0].sum(case.dim), memory_format=torch.contiguous_format)
 
@@ -94,7 +106,12 @@ def run_case(case: Case, device: str, copy_rate: float, with_compile: bool) -> d
 
     calls = {name: prepared(f) for name, f in contenders(case, with_compile).items()}
     for name, call in calls.items():
-        check(case, name, inputs[0], incoming, call().contiguous())
+        pieces = in_pieces(case, inputs[0], incoming, call().contiguous())
+        if name == "ours":
+            check_ours(case, pieces)
+        else:
+            check_peer(case, name, next(pieces))
+        del pieces  # it holds the outcome, which may be as large as x
     results = timing.measure(calls, device)
     if device == "cuda":
         outcome_bytes = case.result_bytes + case.backward * case.x_bytes

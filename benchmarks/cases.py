@@ -117,7 +117,7 @@ def cpu_cases() -> list[Case]:
 
 
 def random_cases(seed: int, number: int) -> list[Case]:
-    """Shapes, axes and layouts that nobody tuned for: half from 1 KB up, half from 256 MB up."""
+    """Random shapes, axes and layouts: half from 1 KB up, half from 256 MB up."""
     generator, cases = random.Random(seed), []
     for i in range(number):
         dtype = ("float32", "bfloat16", "float32", "float16")[i // 2 % 4]

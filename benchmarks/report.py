@@ -38,6 +38,10 @@ def ratio(row: Row, name: str = "ours") -> float:
     return time(row, name) / row["floor"]
 
 
+def speedup(row: Row, peer: str, clock: str) -> float:
+    return time(row, peer, clock) / time(row, "ours", clock)
+
+
 def table(header: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
     names = list(header)
     lines = [names, ["---"] + ["---:"] * (len(names) - 1), *rows]
@@ -118,14 +122,10 @@ def sweep(run: Row) -> str:
     rows = select(run, "random")
     lines = []
     for clock in ("device", "wall"):
-        gains = {job(r): time(r, "eager", clock) / time(r, "ours", clock) for r in rows}
-        least, typical = (
-            min(gains, key=gains.__getitem__),
-            statistics.geometric_mean(gains.values()),
-        )
-        lines.append(
-            [f"Speed-up over eager, {clock} time", f"{typical:.2f}", f"{gains[least]:.2f}", least]
-        )
+        gains = [speedup(row, "eager", clock) for row in rows]
+        least, typical = min(gains), statistics.geometric_mean(gains)
+        label = f"Speed-up over eager, {clock} time"
+        lines.append([label, f"{typical:.2f}", f"{least:.2f}", job(rows[gains.index(least)])])
     for name, wanted in (("float32", True), ("half", False)):
         large = [r for r in rows if r["x_bytes"] >= 1 << 28 and (r["dtype"] == "float32") == wanted]
         worst, typical = max(large, key=ratio), statistics.geometric_mean(map(ratio, large))
@@ -138,7 +138,7 @@ def cpu(run: Row) -> str:
     def cells(row: Row) -> list[str]:
         ours = time(row, "ours", "wall")
         gains = [
-            f"{time(row, name, 'wall') / ours:.2f}" if name in row["results"] else ""
+            f"{speedup(row, name, 'wall'):.2f}" if name in row["results"] else ""
             for name in ("eager", "compile")
         ]
         name = f"{job(row)}, {row['dtype']}" + " with backward" * row["backward"]
@@ -159,11 +159,10 @@ def start(*runs: Row) -> str:
 
 def headline(gpu: Row, host: Row) -> str:
     def gains(rows: list[Row], clock: str) -> list[str]:
-        def gain(peer: str) -> float:
-            each = (time(row, peer, clock) / time(row, "ours", clock) for row in rows)
-            return statistics.geometric_mean(each)
-
-        return [f"{gain(peer):.1f}" for peer in ("eager", "compile")]
+        return [
+            f"{statistics.geometric_mean(speedup(row, peer, clock) for row in rows):.1f}"
+            for peer in ("eager", "compile")
+        ]
 
     rows = [
         ["(4, 14, 40) float32, wall time", *gains(select(gpu, "small", backward=False), "wall")]
