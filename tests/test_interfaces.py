@@ -36,9 +36,9 @@ def test_cupy(cupy, dtype):
     a = cupy.array(A, dtype)
     result = gelu_sum(a)
     assert (type(result), result.dtype) == (cupy.ndarray, dtype)
-    assert result.tolist() == pytest.approx([19, 21, 23], 1e-14)
-    assert gelu_sum(a[:, ::-1]).tolist() == pytest.approx([23, 21, 19], 1e-14)
-    assert gelu_mean(a[::-1], None).tolist() == pytest.approx(10.5, 1e-14)
+    assert result.tolist() == pytest.approx([19, 21, 23], rel=1e-14, abs=0)
+    assert gelu_sum(a[:, ::-1]).tolist() == pytest.approx([23, 21, 19], rel=1e-14, abs=0)
+    assert gelu_mean(a[::-1], None).tolist() == pytest.approx(10.5, rel=1e-14, abs=0)
     assert gelu_sum(a[:0]).tolist() == [0, 0, 0] and gelu_sum(a[:, :0]).shape == (0,)
     assert "cuda:0" in explain(a)
 

@@ -196,9 +196,9 @@ def test_autocast_gives_the_dtype_of_the_plain_expression(device, dtype):
     assert gelu_sum(x).dtype == dtype
     with torch.autocast(device):
         for ours, plain in ((gelu_sum, torch.sum), (compiled, torch.sum), (gelu_mean, torch.mean)):
-            torch.testing.assert_close(ours(x), plain(F.gelu(x), 0), rtol=1e-12, atol=0)
+            torch.testing.assert_close(ours(x), plain(F.gelu(x), 0), rtol=1e-14, atol=0)
         result = gelu_sum(x)
-    torch.testing.assert_close(torch.autograd.grad(result.sum(), x)[0], torch.ones_like(x))
+    assert (torch.autograd.grad(result.sum(), x)[0] - 1).abs().max().item() < 1e-12
     assert gelu_sum(x).dtype == dtype
 
 
