@@ -22,7 +22,8 @@ from .shortcuts import known
 
 
 def reduce(x: Any, dim: Any, keepdim: Any, mean: bool, form: Any, dtype: Any, out: Any) -> Any:
-    key = job = None
+    key: Any = None
+    job = None
     if (
         not is_dynamo_compiling()
         and type(x) in PLAIN
@@ -32,7 +33,8 @@ def reduce(x: Any, dim: Any, keepdim: Any, mean: bool, form: Any, dtype: Any, ou
         try:
             address = x.data_ptr()
             axes = dim if type(dim) is int else tuple(arguments.integers(dim))  # 1.0 is no axis
-            key = (x.shape, address % PACKET if address else None, axes, keepdim, mean, form, dtype)
+            phase = address % PACKET if address else None
+            key = (x.shape, phase, axes, type(keepdim), keepdim, mean, form, dtype)
             for recognises, candidate in known.get(key, ()):
                 if recognises(x):
                     job = candidate

@@ -58,7 +58,7 @@ def test_bad_x(a, name):
         *[(ValueError, "dim", dim) for dim in ((0, 0), (1, -1))],
         *[(ValueError, "approximate", form) for form in ("erf", "identity", None, ["tanh"])],
         *[(TypeError, "dtype", dtype) for dtype in (torch.int32, np.complex64, "nonsense", 3)],
-        (TypeError, "keepdim", "yes"),
+        *[(TypeError, "keepdim", keepdim) for keepdim in ("yes", 0.0)],
     ],
     ids=str,
 )
