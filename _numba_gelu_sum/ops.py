@@ -43,8 +43,8 @@ def is_plain(x: Tensor) -> bool:
 class GeluReduce(torch.autograd.Function):
     """Records a forward pass by any route: `job` is (request, shortcuts, function, its argument).
 
-    Calls that repeat one another share their list of shortcuts to a backward kernel. Autograd's
-    thread starts cold, so each Python step here costs a small call about 1%.
+    Calls that repeat one another share their list of shortcuts to a backward kernel. The steps are
+    written inline because at small sizes Python's calls are the whole cost.
     """
 
     @staticmethod
@@ -59,16 +59,19 @@ class GeluReduce(torch.autograd.Function):
         if not (
             known is None or is_dynamo_compiling() or is_grad_enabled() or watching_from_python()
         ):
-            for recognises, launch in known:
+            launch = None
+            for recognises, candidate in known:
                 if recognises(x, incoming):
-                    address, weights = x.data_ptr(), incoming.data_ptr()
-                    if address and weights and not (address | weights) % PACKET:
-                        return launch(address, weights), None
-            if is_plain(x) and is_plain(incoming) and not private.pytorch_is_watching():
-                launch = tensors.backward(incoming, x, ctx.request)
+                    launch = candidate
+                    break
+            if launch or (is_plain(x) and is_plain(incoming) and not private.pytorch_is_watching()):
                 address, weights = x.data_ptr(), incoming.data_ptr()
-                if address and weights and not (address | weights) % PACKET:
-                    known[:] = shortcuts.extended(known, (x, incoming), launch)
+                # A recogniser is blind to addresses, so shortcuts serve aligned ones alone.
+                aligned = address and weights and not (address | weights) % PACKET
+                if not (launch and aligned):
+                    launch = tensors.backward(incoming, x, ctx.request)
+                    if aligned:
+                        known[:] = shortcuts.extended(known, (x, incoming), launch)
                 return launch(address, weights), None
         return gelu_reduce_backward(incoming, x, *_options(ctx.request)), None
 

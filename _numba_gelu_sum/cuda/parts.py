@@ -56,19 +56,20 @@ def writer(dtype: str, width: int, arithmetic: CudaArithmetic) -> Function:
 
 
 def slice_adder(length: int, arithmetic: CudaArithmetic) -> Function:
-    """add_slices(sums, slices, scratch): the whole block adds up sums[:length] in a fixed tree.
+    """add_slices(sums, slices): the whole block adds up sums[:length] in a fixed tree.
 
     Each `slices` (a power of two) consecutive values of threadIdx.y share their outputs, and the
-    first of them gets the totals. `scratch` is shared memory with room for every thread's sums.
+    first of them gets the totals. Shared memory must have room for every thread's sums.
     """
     dtype, int32 = accumulator(arithmetic.dtype), intrinsics.integer(32)
     size, (read, write) = ITEMSIZE[dtype], intrinsics.shared_access(dtype)
     encode, decode = arithmetic.encoder(dtype), arithmetic.decoder(dtype)
+    shared_memory = intrinsics.shared_memory()
 
-    def add_slices(sums: Any, slices: Any, scratch: Any) -> None:
+    def add_slices(sums: Any, slices: Any) -> None:
         row = int32(cuda.blockDim.x * size)
         plane = int32(cuda.blockDim.y * row)
-        mine = int32(scratch + cuda.threadIdx.y * row + cuda.threadIdx.x * size)
+        mine = int32(shared_memory() + cuda.threadIdx.y * row + cuda.threadIdx.x * size)
         rank, half = int32(cuda.threadIdx.y & (slices - 1)), int32(slices >> 1)
         while half > 0:
             if half <= rank < int32(2 * half):

@@ -45,8 +45,7 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
     batch_registers = depth * lanes * registers
 
     load, load_one = intrinsics.loader(source, width), intrinsics.loader(source, 1)
-    unrolled, shared_memory = intrinsics.unrolled, intrinsics.shared_memory()
-    unpack = parts.unpacker(source, width, arithmetic)
+    unrolled, unpack = intrinsics.unrolled, parts.unpacker(source, width, arithmetic)
     write = parts.writer(variant.other, slot_outputs, arithmetic)
     write_one = parts.writer(variant.other, 1, arithmetic) if slot_outputs > 1 else write
     add_slices, scale = parts.slice_adder(outputs, arithmetic), parts.scaler(outputs, arithmetic)
@@ -165,7 +164,7 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
         for k in range(outputs):
             totals[k] += recent[k]
 
-        add_slices(totals, slices, shared_memory())
+        add_slices(totals, slices)
         if rank != 0:
             return
         scale(totals, repeats, divisor)
