@@ -26,8 +26,8 @@ notebook: $(READY)
 # Without PyTorch's cache each tensor is its own allocation, so an overrun shows.
 sanitize: $(READY)
 	for tool in memcheck racecheck; do \
-	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-	    --report-api-errors no $(BIN)/python -m tools.sanitize || exit 1; \
+	  PYTHONPATH=. PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool \
+	    --error-exitcode 1 --report-api-errors no $(BIN)/python tests/sanitize.py || exit 1; \
 	done
 
 $(READY): requirements.txt

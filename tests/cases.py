@@ -55,6 +55,7 @@ FAMILIES = [
     Case("strided", (70, 90), 1, step=2),
     Case("strided", (6, 70, 49), (0, 2)),
 ]
+TAPERED = Case("rows", (8, 4_000_000), 1, split=True)  # so large that its last parts are short
 
 
 @st.composite

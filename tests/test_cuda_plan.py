@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from cases import FAMILIES, gpu_launches, gpu_plan
+from cases import FAMILIES, TAPERED, gpu_launches, gpu_plan
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -23,6 +23,13 @@ def test_the_small_job_gets_the_plain_kernel():
 def test_the_shared_cases_reach_their_families(case, dtype):
     launches = gpu_launches(case.tensor(dtype, "cpu"), case.dim, "tanh")
     assert (launches[0].variant.family, len(launches) == 2) == (case.family, case.split)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_tapered_case_ends_in_short_parts(dtype):
+    first, _ = gpu_plan(TAPERED.shape, TAPERED.dim, dtype)[1]
+    long_parts = first.arguments[7]
+    assert 0 < long_parts < first.parts
 
 
 def test_a_new_size_needs_no_new_kernel():

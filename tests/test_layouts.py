@@ -3,7 +3,15 @@
 import numpy as np
 import pytest
 import torch
-from cases import DTYPES, FAMILIES, assert_right, assert_right_gradient, layouts, strided_tensor
+from cases import (
+    DTYPES,
+    FAMILIES,
+    TAPERED,
+    assert_right,
+    assert_right_gradient,
+    layouts,
+    strided_tensor,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -28,6 +36,14 @@ def test_each_family_adds_every_term_once(device, case):
     x = case.tensor(torch.bfloat16, device).random_(8, 100)
     result = gelu_sum(x, case.dim, approximate="tanh", dtype=torch.float32)
     assert torch.equal(result, x.float().sum(case.dim))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_tapered_split_adds_every_term_once(dtype):
+    x = 8 * TAPERED.tensor(dtype, "cuda").random_(1, 4)  # every partial sum is exact in float32
+    result = gelu_sum(x, TAPERED.dim, dtype=torch.float32)
+    assert torch.equal(result.double(), x.double().sum(TAPERED.dim))
 
 
 @dtypes
