@@ -128,3 +128,8 @@ def compiling_for(capability: tuple[int, int]) -> Iterator[None]:
             yield
         finally:
             dispatcher.get_current_device = original
+
+
+def prefer_wide_vectors(function: Any) -> None:
+    """On Intel processors LLVM otherwise stops at 256 bits. llvmlite's `add` refuses the name."""
+    set.add(function.attributes, '"prefer-vector-width"="512"')

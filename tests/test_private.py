@@ -1,5 +1,7 @@
 """The private names of PyTorch and Numba still mean what `private.py` takes them to mean."""
 
+import platform
+
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -67,3 +69,14 @@ def test_cpu_kernels_need_nothing_of_numba_and_are_vectorised(kernel):
     module = compiler.standalone_module(plan.Variant(kernel, "bfloat16", "bfloat16", "none"))
     assert all(f.name.startswith("llvm.") for f in module.functions if f.is_declaration)
     assert " x float>" in str(module)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for an Intel processor")
+def test_intel_processors_get_their_widest_vectors(python):
+    script = """
+        from _numba_gelu_sum.cpu import compiler, plan
+
+        module = compiler.standalone_module(plan.Variant("backward", "float32", "float32", "none"))
+        print("fmul contract <16 x float>" in str(module))
+    """
+    assert python(script, NUMBA_CPU_NAME="skylake-avx512", NUMBA_CPU_FEATURES="+avx512f") == "True"

@@ -9,6 +9,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from ..arithmetic import Function
+from ..private import prefer_wide_vectors
 
 
 def pointer_to(element: Any) -> Function:
@@ -61,6 +62,7 @@ def interleaved(body: Function) -> Function:
         call = typing.resolve_function_type(function, (types.int64, *arguments), {})
 
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            prefer_wide_vectors(builder.function)
             values = [builder.extract_value(args[1], k) for k in range(len(arguments))]
             with cgutils.for_range(builder, args[0]) as loop:
                 context.get_function(function, call)(builder, [loop.index, *values])
