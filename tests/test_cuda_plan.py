@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from _numba_gelu_sum import layout, program
+from _numba_gelu_sum.cpu import plan as cpu_plan
 from _numba_gelu_sum.cuda import plan
 
 
@@ -56,7 +57,8 @@ def test_plans_keep_the_hardware_limits_and_the_memory_promise(sizes, dims, dtyp
     dim = sorted({d % len(sizes) for d in dims})
     job, launches = gpu_plan(tuple(sizes), dim, dtype, multiprocessors=multiprocessors)
     x_bytes = math.prod(sizes) * layout.ITEMSIZE[dtype]
-    assert program.scratch_bytes(job, launches) <= max(8 << 20, x_bytes // 100)
+    for planned in (launches, cpu_plan.plan_reduction(job)):  # the CPU makes the same promise
+        assert program.scratch_bytes(job, planned) <= max(8 << 20, x_bytes // 100)
     for launch in launches:
         assert 0 < launch.grid[0] < 1 << 31 and 0 < launch.grid[1] < 1 << 16
         assert 0 < math.prod(launch.block) <= 512
