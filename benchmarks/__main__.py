@@ -112,7 +112,8 @@ def run_case(case: Case, device: str, copy_rate: float, with_compile: bool) -> d
         else:
             check_peer(case, name, next(pieces))
         del pieces  # it holds the outcome, which may be as large as x
-    results = timing.measure(calls, device)
+    # A small call's time is the host's, which is far noisier than the GPU's.
+    results = timing.measure(calls, device, rounds=101 if case.group == "small" else 7)
     if device == "cuda":
         outcome_bytes = case.result_bytes + case.backward * case.x_bytes
         for name, call in calls.items():

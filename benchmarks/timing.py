@@ -8,11 +8,10 @@ from collections.abc import Callable, Mapping
 import torch
 
 Call = Callable[[], object]
-_ROUNDS = 7
 _MOST_CALLS = 200  # a GPU's queue holds about a thousand launches before the host must wait
 
 
-def measure(calls: Mapping[str, Call], device: str) -> dict[str, dict[str, float]]:
+def measure(calls: Mapping[str, Call], device: str, rounds: int = 7) -> dict[str, dict[str, float]]:
     """Median microseconds a call: `wall`, and on a GPU also `host` and `device`."""
     on_gpu = device == "cuda"
     budget = 0.005 if on_gpu else 0.05
@@ -22,7 +21,7 @@ def measure(calls: Mapping[str, Call], device: str) -> dict[str, dict[str, float
         repeats[name] = max(3, min(_MOST_CALLS, int(budget / once)))
 
     samples: dict[str, list[dict[str, float]]] = {name: [] for name in calls}
-    for _, (name, call) in itertools.product(range(_ROUNDS), calls.items()):
+    for _, (name, call) in itertools.product(range(rounds), calls.items()):
         host, wall = _wall(call, repeats[name], on_gpu)
         sample = {"wall": wall}
         if on_gpu:
