@@ -1,11 +1,13 @@
 """Inputs and checks that several test files share."""
 
+import contextlib
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 from hypothesis import strategies as st
 
-from _numba_gelu_sum import arguments, arrays, layout, reference
+from _numba_gelu_sum import arguments, arrays, layout, reference, shortcuts, tensors
 from _numba_gelu_sum.cuda import plan
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
@@ -84,6 +86,17 @@ def strided_tensor(shape, strides, offset, dtype, device):
     generator = torch.Generator(device).manual_seed(span)
     storage = 2 * torch.randn(offset + span + 1, dtype=dtype, device=device, generator=generator)
     return storage.as_strided(shape, strides, offset)
+
+
+@contextlib.contextmanager
+def planned_as_large(large=True):
+    """Give inputs small enough to test in numbers the thread shapes of large ones."""
+    with (
+        mock.patch.object(plan.sweep, "_SMALL", 0 if large else plan.sweep._SMALL),
+        mock.patch.dict(tensors.plans, clear=True),
+        mock.patch.dict(shortcuts.known, clear=True),
+    ):
+        yield
 
 
 def gpu_plan(shape, dim, dtype="float32", form="none", multiprocessors=132):

@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from cases import FAMILIES, gpu_launches, gpu_plan
+from cases import FAMILIES, gpu_launches, gpu_plan, planned_as_large
 
 from _numba_gelu_sum import layout
 from _numba_gelu_sum.cuda import plan
@@ -38,6 +38,7 @@ def compiled(planned, capability):
 @pytest.mark.parametrize("capability", [(7, 5), (9, 0)], ids=str)
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize("case", [*FIRST_OF_EACH, "backward"], ids=str)
+@planned_as_large()
 def test_tuned_kernels_load_wide_and_stay_in_float32_registers(case, dtype, capability):
     if case == "backward":
         planned = backward_launch(dtype)

@@ -2,7 +2,15 @@
 
 import pytest
 import torch
-from cases import DTYPES, FAMILIES, assert_right, assert_right_gradient, layouts, strided_tensor
+from cases import (
+    DTYPES,
+    FAMILIES,
+    assert_right,
+    assert_right_gradient,
+    layouts,
+    planned_as_large,
+    strided_tensor,
+)
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
@@ -12,22 +20,25 @@ pytest.importorskip("numba_cuda", reason="needs numba-cuda")
 import emulator
 
 
+@pytest.mark.parametrize("large", [False, True], ids=["small", "large"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("case", FAMILIES, ids=str)
-def test_each_family_adds_every_term_once(case, dtype):
+def test_each_family_adds_every_term_once(case, dtype, large):
     x = case.tensor(dtype, "cpu").random_(8, 100)
     out = torch.full(x.sum(case.dim).shape, torch.nan)
-    emulator.reduce(x, case.dim, out=out)
+    with planned_as_large(large):
+        emulator.reduce(x, case.dim, out=out)
     assert torch.equal(out, x.float().sum(case.dim))
 
 
 @settings(max_examples=60)
-@given(layouts(most_elements=3000), st.sampled_from(DTYPES), st.booleans())
-def test_any_layout_forward_and_backward(drawn, dtype, mean):
+@given(layouts(most_elements=3000), st.sampled_from(DTYPES), st.booleans(), st.booleans())
+def test_any_layout_forward_and_backward(drawn, dtype, mean, large):
     *where, dim = drawn
     x = strided_tensor(*where, dtype, "cpu")
     assume(x.sum(dim).numel())
-    result, _ = emulator.reduce(x, dim, mean)
+    with planned_as_large(large):
+        result, _ = emulator.reduce(x, dim, mean)
     assert_right(result, x, dim, mean=mean)
     if x.numel():
         incoming = torch.randn_like(result)
@@ -37,6 +48,7 @@ def test_any_layout_forward_and_backward(drawn, dtype, mean):
 
 
 @pytest.mark.parametrize(("shape", "dim"), [((20_001, 8), 0), ((150_003,), 0)], ids=str)
+@planned_as_large()
 def test_a_split_whose_last_parts_are_short(shape, dim, monkeypatch):
     monkeypatch.setattr(plan.sweep, "_RESIDENT", 128)
     x = torch.empty(shape).random_(8, 100)
@@ -52,6 +64,7 @@ def test_columns_into_a_strided_out():
 
 
 @pytest.mark.parametrize("case", FAMILIES[:5:4] + FAMILIES[9::4], ids=str)
+@planned_as_large()
 def test_wide_indices(case, monkeypatch):
     monkeypatch.setattr(plan.common, "_INT32_LIMIT", 0)
     x = case.tensor(torch.float32, "cpu")

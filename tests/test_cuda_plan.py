@@ -33,6 +33,13 @@ def test_the_tapered_case_ends_in_short_parts(dtype):
     assert 0 < long_parts < first.parts
 
 
+@pytest.mark.parametrize("shape", [(448, 1247), (272, 115), (990, 19), (1496, 48)], ids=str)
+def test_a_small_input_is_spread_thin_in_one_launch(shape):
+    (launch,) = gpu_plan(shape, 0)[1]
+    loads = math.prod(shape) / launch.variant.width
+    assert loads / math.prod(launch.grid + launch.block) <= 2 * launch.variant.depth
+
+
 def test_a_new_size_needs_no_new_kernel():
     shapes = [(r, b, d) for r in (9, 64, 1001) for b in (300, 1024) for d in (256, 4104)]
     assert len({gpu_plan(shape, 0)[1][0].variant for shape in shapes}) == 1

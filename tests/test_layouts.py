@@ -10,6 +10,7 @@ from cases import (
     assert_right,
     assert_right_gradient,
     layouts,
+    planned_as_large,
     strided_tensor,
 )
 from hypothesis import given, settings
@@ -39,6 +40,17 @@ def test_each_family_adds_every_term_once(device, case):
 
 
 @pytest.mark.gpu
+@dtypes
+@pytest.mark.parametrize("case", FAMILIES, ids=str)
+@planned_as_large()
+def test_each_family_with_the_thread_shapes_of_large_inputs(case, dtype):
+    x = case.tensor(dtype, "cuda")
+    assert_right(gelu_sum(x, case.dim), x, case.dim)
+    if dtype == torch.float32:
+        assert torch.equal(gelu_sum(x.random_(8, 100), case.dim), x.sum(case.dim))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_tapered_split_adds_every_term_once(dtype):
     x = 8 * TAPERED.tensor(dtype, "cuda").random_(1, 4)  # every partial sum is exact in float32
@@ -49,11 +61,12 @@ def test_a_tapered_split_adds_every_term_once(dtype):
 @dtypes
 @pytest.mark.parametrize("function", [gelu_sum, gelu_mean])
 @settings(max_examples=30)
-@given(drawn=layouts(), keepdim=st.booleans())
-def test_any_layout(device, dtype, function, drawn, keepdim):
+@given(drawn=layouts(), keepdim=st.booleans(), large=st.booleans())
+def test_any_layout(device, dtype, function, drawn, keepdim, large):
     *where, dim = drawn
     x, mean = strided_tensor(*where, dtype, device).requires_grad_(), function is gelu_mean
-    result = function(x, dim, keepdim)
+    with planned_as_large(large):
+        result = function(x, dim, keepdim)
     assert result.is_contiguous()
     assert_right(result, x, dim, keepdim, mean=mean)
     incoming = torch.randn(result.shape[::-1], dtype=dtype, device=device)

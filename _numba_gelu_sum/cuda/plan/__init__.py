@@ -10,7 +10,7 @@ from .common import FEW_THREADS, Launch, Variant
 
 __all__ = ["Launch", "Variant", "plan_gradient", "plan_reduction"]
 
-_PLAIN_OUTPUTS, _PLAIN_TERMS = 1 << 15, 8  # up to here the launch takes longer than any kernel
+_PLAIN_OUTPUTS, _PLAIN_TERMS = 1 << 15, 4  # beyond, its loads, made one at a time, start to show
 _RAGGED_LEAST = 256  # bytes in a row, below which its two edges cost too much
 
 

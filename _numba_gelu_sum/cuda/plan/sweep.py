@@ -35,7 +35,8 @@ _BATCHES = 4  # of loads for each thread, below which its set-up starts to show
 _RUN = 128  # bytes that neighbouring threads should read side by side
 _SPLIT_BLOCKS = 24  # for each multiprocessor, at most, from splitting a reduction
 _SPLIT_SHARE = 400  # bytes of x for each byte of partial sums, at least, once the GPU is full
-_SMALL_BYTES, _SMALL_STEPS = 32 << 20, 2048  # up to here short runs cost less than a second launch
+_MEDIUM_BYTES, _MEDIUM_STEPS = 32 << 20, 2048  # up to here short runs cost less than a second pass
+_SMALL = 1 << 21  # elements, up to which the longest chain of loads sets the time
 _TAPER = 4  # how much shorter the last parts of a split are
 
 # (lanes, depth) by the most steps that a thread takes: lanes make up for a short walk.
@@ -57,15 +58,17 @@ class _Walk(NamedTuple):
 
 
 def plan(job: Reduction, family: str, multiprocessors: int) -> tuple[Launch, ...]:
-    walk = _walk(job, family, multiprocessors, most_parts(job))
+    choose = _spread if count(job.kept) * count(job.reduced) <= _SMALL else _walk
+    walk = choose(job, family, multiprocessors, most_parts(job))
     if walk.parts == 1:
         return (_sweep(job, walk),)
     first, second = split(job, walk.parts)
     return _sweep(first, walk), _sweep(second, _walk(second, "strided", multiprocessors, 1))
 
 
-def _walk(job: Reduction, family: str, multiprocessors: int, part_limit: int) -> _Walk:
-    size, resident = ITEMSIZE[job.source], multiprocessors * _RESIDENT
+def _measure(job: Reduction, family: str) -> tuple[int, int, int, int, int]:
+    """Width, slots, the slots that lie side by side, steps, and the fewest slices worth having."""
+    size = ITEMSIZE[job.source]
     width = 1 if family == "strided" else PACKET // size
     slot_outputs = width if family == "columns" else 1
     slots, inner = count(job.kept) // slot_outputs, max(1, inner_outputs(job) // slot_outputs)
@@ -74,7 +77,30 @@ def _walk(job: Reduction, family: str, multiprocessors: int, part_limit: int) ->
     # Slices fill out the run of memory that a narrow row of slots leaves.
     run = min(_RUN // (width * size), WARP)
     affordable = max(steps // 4, min(steps // 2, 2))
-    coalescing = _floor_power_of_two(min(ceil_div(run, inner), affordable))
+    return width, slots, inner, steps, _floor_power_of_two(min(ceil_div(run, inner), affordable))
+
+
+def _spread(job: Reduction, family: str, multiprocessors: int, part_limit: int) -> _Walk:
+    """For a small input: one batch of loads for each thread, in blocks as narrow as that takes."""
+    width, slots, inner, steps, coalescing = _measure(job, family)
+    depth, most_across = 4, min(inner, slots, WARP)
+    sharing = max(coalescing, min(ceil_div(steps, depth), multiprocessors * _RESIDENT // slots))
+    slices = _floor_power_of_two(2 * sharing - 1)
+    across = min(most_across, max(2, _THREADS // slices))
+    slices, parts = min(slices, _floor_power_of_two(2 * _THREADS // across)), 1
+    if steps > slices * depth * _BATCHES and sharing >= 2 * slices:
+        across, slices = most_across, _floor_power_of_two(FEW_THREADS // most_across)
+        parts = min(ceil_div(sharing, slices), part_limit)
+    groups = max(1, min(FEW_THREADS // (across * slices), ceil_div(slots, across)))
+    return _Walk(
+        family, width, 1, depth, across, slices, groups, *_cut(steps, parts, slices * depth, False)
+    )
+
+
+def _walk(job: Reduction, family: str, multiprocessors: int, part_limit: int) -> _Walk:
+    """For a large input, which is bound by bandwidth, and for a second pass."""
+    size, resident = ITEMSIZE[job.source], multiprocessors * _RESIDENT
+    width, slots, inner, steps, coalescing = _measure(job, family)
     lanes, depth = _thread_shape(job, family, slots, steps // coalescing)
     owners = ceil_div(slots, lanes)
 
@@ -87,8 +113,8 @@ def _walk(job: Reduction, family: str, multiprocessors: int, part_limit: int) ->
     across = min(inner, owners, WARP)
     if across < min(inner, owners) and owners < _THREADS:
         across = ceil_div(owners, ceil_div(owners, across))  # no nearly empty last block
-    small = count(job.kept) * count(job.reduced) * size <= _SMALL_BYTES and steps <= _SMALL_STEPS
-    if (small and width > 1) or job.form == "identity":
+    medium = slots * steps * width * size <= _MEDIUM_BYTES and steps <= _MEDIUM_STEPS
+    if (medium and width > 1) or job.form == "identity":
         # Rather than split, spread the slots over more blocks.
         filling = max(ceil_div(owners * _THREADS, resident), _THREADS * depth // max(steps, 1))
         across = min(across, max(2, filling))
