@@ -22,12 +22,13 @@ class Case(NamedTuple):
     split: bool = False
     offset: int = 0
     step: int = 1
+    swapped: tuple = (0, 0)  # two axes that change places, after the shape is laid out
 
     def tensor(self, dtype, device):
         *outer, last = self.shape
         size = torch.Size((*outer, last * self.step))
         flat = 2 * torch.randn(self.offset + size.numel(), dtype=dtype, device=device)
-        return flat[self.offset :].view(size)[..., :: self.step]
+        return flat[self.offset :].view(size)[..., :: self.step].transpose(*self.swapped)
 
     def __str__(self):
         return f"{self.family}-{'x'.join(map(str, self.shape))}"
@@ -56,6 +57,9 @@ FAMILIES = [
     Case("strided", (20_001, 3), 0, split=True),
     Case("strided", (70, 90), 1, step=2),
     Case("strided", (6, 70, 49), (0, 2)),
+    Case("columns", (5, 37, 96), 0, swapped=(1, 2)),
+    Case("rows", (37, 36, 8), 2, swapped=(0, 1)),
+    Case("strided", (37, 35, 5), 2, swapped=(0, 1)),
 ]
 TAPERED = Case("rows", (8, 4_000_000), 1, split=True)  # so large that its last parts are short
 

@@ -40,6 +40,13 @@ def test_a_small_input_is_spread_thin_in_one_launch(shape):
     assert loads / math.prod(launch.grid + launch.block) <= 2 * launch.variant.depth
 
 
+@pytest.mark.parametrize("case", FAMILIES[-3:], ids=str)
+def test_a_transposed_result_is_walked_in_patches(case):
+    (launch,) = gpu_launches(case.tensor(torch.float32, "cpu"), case.dim)
+    along_x, along_result, _ = launch.arguments[3]
+    assert 1 < along_x[0] <= 8 and along_result[-1] == 4
+
+
 def test_a_new_size_needs_no_new_kernel():
     shapes = [(r, b, d) for r in (9, 64, 1001) for b in (300, 1024) for d in (256, 4104)]
     assert len({gpu_plan(shape, 0)[1][0].variant for shape in shapes}) == 1

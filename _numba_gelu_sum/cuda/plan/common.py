@@ -56,6 +56,11 @@ def inner_outputs(job: Reduction) -> int:
     return count(axis for axis in job.kept if 0 < axis.stride < job.reduced[0].stride)
 
 
+def transposes(job: Reduction) -> bool:
+    """Whether outputs that are neighbours in x lie apart in the result."""
+    return any(abs(axis.out_stride) < abs(job.kept[0].out_stride) for axis in job.kept)
+
+
 def reduction_launch(
     job: Reduction,
     variant: Variant,

@@ -13,6 +13,7 @@ from ...layout import (
     accumulator,
     ceil_div,
     count,
+    merge,
     most_parts,
     split,
 )
@@ -26,6 +27,7 @@ from .common import (
     integer,
     pack,
     reduction_launch,
+    transposes,
 )
 
 _THREADS = 256
@@ -37,6 +39,7 @@ _SPLIT_BLOCKS = 24  # for each multiprocessor, at most, from splitting a reducti
 _SPLIT_SHARE = 400  # bytes of x for each byte of partial sums, at least, once the GPU is full
 _MEDIUM_BYTES, _MEDIUM_STEPS = 32 << 20, 2048  # up to here short runs cost less than a second pass
 _SMALL = 1 << 21  # elements, up to which the longest chain of loads sets the time
+_LOADS_PER_STORE = 1.5  # scattered loads that take as long as one scattered store
 _TAPER = 4  # how much shorter the last parts of a split are
 
 # (lanes, depth) by the most steps that a thread takes: lanes make up for a short walk.
@@ -58,6 +61,7 @@ class _Walk(NamedTuple):
 
 
 def plan(job: Reduction, family: str, multiprocessors: int) -> tuple[Launch, ...]:
+    job = _in_patches(job, family)
     choose = _spread if count(job.kept) * count(job.reduced) <= _SMALL else _walk
     walk = choose(job, family, multiprocessors, most_parts(job))
     if walk.parts == 1:
@@ -78,6 +82,32 @@ def _measure(job: Reduction, family: str) -> tuple[int, int, int, int, int]:
     run = min(_RUN // (width * size), WARP)
     affordable = max(steps // 4, min(steps // 2, 2))
     return width, slots, inner, steps, _floor_power_of_two(min(ceil_div(run, inner), affordable))
+
+
+def _in_patches(job: Reduction, family: str) -> Reduction:
+    """Reorder the slots where the result is a transpose of x and the sums are short.
+
+    A warp that follows x scatters its stores, and one that follows the result scatters its loads.
+    So it takes a patch: a few slots along x, and then the same few further along the result.
+    """
+    if not transposes(job) or count(job.reduced) * ITEMSIZE[job.source] > _RUN:
+        return job
+    first, *others = job.kept
+    width, _, _, steps, _ = _measure(job, family)
+    slot_outputs = width if family == "columns" else 1
+
+    def requests(side: int) -> float:
+        """For each output, when the patch has `side` slots along x."""
+        return steps / (side * slot_outputs) + _LOADS_PER_STORE * side / WARP
+
+    sides = (n for n in range(1, WARP + 1) if first.size % (n * slot_outputs) == 0)
+    side = min(sides, key=requests)
+    if requests(side) >= requests(WARP):
+        return job
+    size = side * slot_outputs
+    others.append(Axis(first.size // size, first.stride * size, first.out_stride * size))
+    others.sort(key=lambda axis: abs(axis.out_stride))
+    return job._replace(kept=merge([first._replace(size=size), *others]))
 
 
 def _spread(job: Reduction, family: str, multiprocessors: int, part_limit: int) -> _Walk:

@@ -15,11 +15,13 @@ from .common import (
     integer,
     pack,
     reduction_launch,
+    transposes,
 )
 
 _THREAD_BYTES = 160  # that a thread should take from a tile
 _MOST = 376  # bytes in one output's terms: a tile must fit in 48 KiB
 _LEAST = 8  # bytes between outputs, up to which direct loads lie close enough together
+_FEW_TERMS = 5  # up to which scattered stores cost more than a sweep's narrow loads
 _TERMS = 8  # in one turn of a thread's loop
 
 
@@ -31,6 +33,8 @@ def fits(job: Reduction) -> bool:
         expected *= axis.size
     inner, terms_bytes = inner_outputs(job), job.reduced[0].size * size
     if len(job.reduced) > 1 or inner >= WARP or not size < terms_bytes <= _MOST:
+        return False
+    if transposes(job) and job.reduced[0].size <= _FEW_TERMS:
         return False
     if inner > 1:
         return inner * terms_bytes > _LEAST
