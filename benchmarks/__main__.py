@@ -161,7 +161,9 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"])
     parser.add_argument(
-        "--groups", nargs="+", help="small forward training medium forms random scaling start"
+        "--groups",
+        nargs="+",
+        help="small forward training medium forms awkward random scaling start",
     )
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     parser.add_argument("--seed", type=int, default=0, help="of the random cases")

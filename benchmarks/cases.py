@@ -62,6 +62,11 @@ _AXES = [
     ((128, 4096, 4095), (1,), "contiguous"),
     ((1024, 3072, 6, 6), (2, 3), "contiguous"),
 ]
+_AWKWARD = [
+    ((4, 8192, 8192), (0,), "transposed"),
+    ((4, 8191, 8192), (0,), "transposed"),
+    ((4096, 4096, 5), (2,), "sliced"),
+]
 _TRAINING = [
     ((4, 8192, 8192), (0,)),
     ((64, 1024, 4096), (0,)),
@@ -97,6 +102,11 @@ def gpu_cases(seed: int) -> list[Case]:
             for s, d in _TRAINING[1:3]
             for t in (*_BOTH, "float64")
             for form in ("none", "tanh")
+        ),
+        *(
+            Case("awkward", s, d, t, layout, compiled_peers=False)
+            for s, d, layout in _AWKWARD
+            for t in _BOTH
         ),
         *random_cases(seed, 72),
     ]

@@ -106,15 +106,19 @@ def memory(run: Row) -> str:
     return table(["The most in any case above", *names], rows)
 
 
+def beside_eager(*rows: Row) -> list[str]:
+    return [f"{ratio(row, name):.2f}" for row in rows for name in ("ours", "eager")]
+
+
+def awkward(run: Row) -> str:
+    columns = (select(run, "awkward", dtype=dtype) for dtype in ("float32", "bfloat16"))
+    rows = ([job(pair[0]), *beside_eager(*pair)] for pair in zip(*columns, strict=True))
+    return table(["Shape", "float32: ours", "eager", "bfloat16: ours", "eager"], rows)
+
+
 def forms(run: Row) -> str:
     pairs = zip(select(run, "forms", form="none"), select(run, "forms", form="tanh"), strict=True)
-    rows = (
-        [
-            f"{job(erf)}, {erf['dtype']}",
-            *(f"{ratio(r, n):.2f}" for r in (erf, tanh) for n in ("ours", "eager")),
-        ]
-        for erf, tanh in pairs
-    )
+    rows = ([f"{job(erf)}, {erf['dtype']}", *beside_eager(erf, tanh)] for erf, tanh in pairs)
     return table(["Shape", "erf: ours", "eager", "tanh: ours", "eager"], rows)
 
 
@@ -185,6 +189,7 @@ def rendered(page: str) -> str:
         "training": against_floor(gpu, "training"),
         "memory": memory(gpu),
         "forms": forms(gpu),
+        "awkward": awkward(gpu),
         "sweep": sweep(gpu),
         "other-gpu": "\n".join([ours_alone(other), small(other, ("wall",)), sweep(other)]),
         "cpu": f"{machine(host)}\n{small(host, ('wall',))}\n{cpu(host)}",
