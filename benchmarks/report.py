@@ -103,7 +103,7 @@ def memory(run: Row) -> str:
 
     names = ("ours", "compile", "eager")
     rows = ([group, *(worst(group, name) for name in names)] for group in ("forward", "training"))
-    return table(["The most in any case above", *names], rows)
+    return table(["The most in any large case", *names], rows)
 
 
 def beside_eager(*rows: Row) -> list[str]:
