@@ -14,13 +14,13 @@ import torch
 from torch.fx import Proxy
 from torch.overrides import handle_torch_function
 
-from _numba_gelu_sum import arguments as _arguments
 from _numba_gelu_sum import explain as _explain
-from _numba_gelu_sum import private as _private
-from _numba_gelu_sum.routes import reduce as _reduce
+from _numba_gelu_sum.frontend import arguments as _arguments
+from _numba_gelu_sum.frontend import torch_internals as _private
+from _numba_gelu_sum.frontend.routes import reduce as _reduce
 
 if TYPE_CHECKING:
-    from _numba_gelu_sum.cuda.plain import gelu_sum_kernel
+    from _numba_gelu_sum.cuda.kernels.plain import gelu_sum_kernel
 
 __version__ = "0.1.0"
 __all__ = [
@@ -151,7 +151,7 @@ def __getattr__(name: str) -> Any:
     # Importing numba.cuda takes half a second, and a CPU user may not have it.
     if name == "gelu_sum_kernel":
         _private.load_numba_cuda()
-        from _numba_gelu_sum.cuda.plain import gelu_sum_kernel
+        from _numba_gelu_sum.cuda.kernels.plain import gelu_sum_kernel
 
         return gelu_sum_kernel
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

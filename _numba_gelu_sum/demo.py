@@ -10,7 +10,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from . import arguments, reference
+from . import reference
+from .frontend import arguments
 
 
 def main(gelu_sum: Callable[..., Any], explain: Callable[..., str], argv: Sequence[str]) -> int:

@@ -19,7 +19,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from _numba_gelu_sum import reference
-from _numba_gelu_sum.layout import ceil_div
+from _numba_gelu_sum.core.jobs import ceil_div
 from numba_gelu_sum import explain, gelu_sum
 
 from . import timing

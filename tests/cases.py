@@ -7,8 +7,10 @@ from unittest import mock
 import torch
 from hypothesis import strategies as st
 
-from _numba_gelu_sum import arguments, arrays, layout, reference, shortcuts, tensors
+from _numba_gelu_sum import reference
+from _numba_gelu_sum.core import jobs
 from _numba_gelu_sum.cuda import plan
+from _numba_gelu_sum.frontend import arguments, interfaces, plan_cache, tensors
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
 
@@ -98,7 +100,7 @@ def planned_as_large(large=True):
     with (
         mock.patch.object(plan.sweep, "_SMALL", 0 if large else plan.sweep._SMALL),
         mock.patch.dict(tensors.plans, clear=True),
-        mock.patch.dict(shortcuts.known, clear=True),
+        mock.patch.dict(plan_cache.known, clear=True),
     ):
         yield
 
@@ -106,16 +108,16 @@ def planned_as_large(large=True):
 def gpu_plan(shape, dim, dtype="float32", form="none", multiprocessors=132):
     """The launches for a contiguous array, which need not exist."""
     request = arguments.request(len(shape), dim, False, False, form)
-    out = layout.dense_view(layout.result_shape(shape, request.dims, False), dtype)
-    job = layout.reduction(layout.dense_view(shape, dtype), out, request)
+    out = jobs.dense_view(jobs.result_shape(shape, request.dims, False), dtype)
+    job = jobs.reduction(jobs.dense_view(shape, dtype), out, request)
     return job, plan.plan_reduction(job, multiprocessors)
 
 
 def gpu_launches(x, dim, form="none"):
     request = arguments.request(x.dim(), dim, False, False, form)
-    view = arrays.tensor_view(x)
-    out = layout.dense_view(layout.result_shape(view.shape, request.dims, False), view.dtype)
-    return plan.plan_reduction(layout.reduction(view, out, request), 132)
+    view = interfaces.tensor_view(x)
+    out = jobs.dense_view(jobs.result_shape(view.shape, request.dims, False), view.dtype)
+    return plan.plan_reduction(jobs.reduction(view, out, request), 132)
 
 
 def assert_right(result, x, dim=0, keepdim=False, **options):

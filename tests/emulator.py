@@ -15,9 +15,11 @@ import numba
 import numpy as np
 import torch
 
-from _numba_gelu_sum import arguments, arrays, layout
-from _numba_gelu_sum.arithmetic import WORD, Arithmetic
-from _numba_gelu_sum.cuda import backward, parts, plan, sweep, tiles
+from _numba_gelu_sum.core import jobs
+from _numba_gelu_sum.cuda import plan
+from _numba_gelu_sum.cuda.kernels import backward, blocks, sweep, tiles
+from _numba_gelu_sum.frontend import arguments, interfaces
+from _numba_gelu_sum.numerics.arithmetic import WORD, Arithmetic
 
 _thread = threading.local()
 _regions = []
@@ -93,8 +95,8 @@ def _shared(address, length):
 
 
 def _registers(dtype, width):
-    length = width * layout.ITEMSIZE[dtype]
-    return length, np.int16 if length == 2 else parts.register_type(dtype)
+    length = width * jobs.ITEMSIZE[dtype]
+    return length, np.int16 if length == 2 else blocks.register_type(dtype)
 
 
 def _loader(dtype, width, shared=False):
@@ -119,7 +121,7 @@ def _storer(dtype, width):
 
 def _shared_access(dtype):
     def element(address):
-        return _shared(address, layout.ITEMSIZE[dtype]).view(WORD[dtype])
+        return _shared(address, jobs.ITEMSIZE[dtype]).view(WORD[dtype])
 
     def write(address, word):
         element(address)[0] = np.int64(word).astype(WORD[dtype])
@@ -186,7 +188,7 @@ def _run(launch, *pointers):
     stand_ins = {"cuda": _Cuda(), "intrinsics": _INTRINSICS}
     with (
         mock.patch.multiple(module, **stand_ins),
-        mock.patch.multiple(parts, **stand_ins),
+        mock.patch.multiple(blocks, **stand_ins),
         ThreadPoolExecutor(len(threads)) as pool,
     ):
         kernel = module.build(launch.variant, (9, 0))
@@ -200,11 +202,11 @@ def _run(launch, *pointers):
 
 
 def _allow(*tensors):
-    views = [arrays.tensor_view(tensor) for tensor in tensors]
+    views = [interfaces.tensor_view(tensor) for tensor in tensors]
     _regions.clear()
     for pointer, shape, strides, dtype in views:
         span = sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
-        _regions.append((pointer, pointer + span + layout.ITEMSIZE[dtype]))
+        _regions.append((pointer, pointer + span + jobs.ITEMSIZE[dtype]))
     return views
 
 
@@ -212,9 +214,9 @@ def reduce(x, dim, mean=False, form="none", out=None):
     """The result, and the launches that made it."""
     request = arguments.request(x.dim(), dim, False, mean, form)
     if out is None:
-        out = x.new_full(layout.result_shape(x.shape, request.dims, False), torch.nan)
+        out = x.new_full(jobs.result_shape(x.shape, request.dims, False), torch.nan)
     scratch = torch.full((1 << 16,), torch.nan, dtype=torch.float64)
-    job = layout.reduction(*_allow(x, out, scratch)[:2], request)
+    job = jobs.reduction(*_allow(x, out, scratch)[:2], request)
     with mock.patch.object(plan, "_PLAIN_TERMS", -1):  # Numba's simulator tests that kernel
         launches = plan.plan_reduction(job, 4)
     stops = [x, scratch, out] if len(launches) == 2 else [x, out]
@@ -226,6 +228,6 @@ def reduce(x, dim, mean=False, form="none", out=None):
 def gradient(incoming, x, dim, mean=False, form="none"):
     out = torch.full_like(x, torch.nan)
     request = arguments.request(x.dim(), dim, False, mean, form)
-    launch = plan.plan_gradient(layout.gradient(*_allow(x, incoming, out), request))
+    launch = plan.plan_gradient(jobs.gradient(*_allow(x, incoming, out), request))
     _run(launch, x.data_ptr(), out.data_ptr(), incoming.data_ptr())
     return out, launch

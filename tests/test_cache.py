@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from _numba_gelu_sum import cache
+from _numba_gelu_sum.core import disk_cache
 from _numba_gelu_sum.cpu import compiler, plan
 
 CALL = """
@@ -41,37 +41,39 @@ def test_a_home_that_cannot_be_written(python, tmp_path):
 
 @pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:-1], lambda b: b[:-1] + b"?"])
 def test_a_damaged_entry_is_rebuilt(folder, damage):
-    cache.fetch("key", lambda: b"first")
+    disk_cache.fetch("key", lambda: b"first")
     (entry,) = folder.iterdir()
     entry.write_bytes(damage(entry.read_bytes()))
-    assert cache.fetch("key", lambda: b"second") == b"second"
-    assert cache.fetch("key", lambda: b"third") == b"second"
+    assert disk_cache.fetch("key", lambda: b"second") == b"second"
+    assert disk_cache.fetch("key", lambda: b"third") == b"second"
 
 
 def test_an_entry_under_another_name_is_not_served(folder):
-    cache.fetch("one", lambda: b"one"), cache.fetch("two", lambda: b"two")
+    disk_cache.fetch("one", lambda: b"one"), disk_cache.fetch("two", lambda: b"two")
     first, second = folder.iterdir()
     first.write_bytes(second.read_bytes())
-    assert [cache.fetch(key, key.encode) for key in ("one", "two")] == [b"one", b"two"]
+    assert [disk_cache.fetch(key, key.encode) for key in ("one", "two")] == [b"one", b"two"]
 
 
 @pytest.mark.parametrize("change", [("_SOURCES", "edited"), ("_toolchain", lambda: "upgraded")])
 def test_a_change_of_source_or_versions_misses(folder, monkeypatch, change):
-    cache.fetch("key", lambda: b"old")
-    monkeypatch.setattr(cache, *change)
-    assert cache.fetch("key", lambda: b"new") == b"new"
+    disk_cache.fetch("key", lambda: b"old")
+    monkeypatch.setattr(disk_cache, *change)
+    assert disk_cache.fetch("key", lambda: b"new") == b"new"
 
 
 def test_an_edit_to_any_source_file_is_seen(monkeypatch):
-    before, read = cache._hash_sources(), Path.read_bytes
-    monkeypatch.setattr(Path, "read_bytes", lambda p: read(p) + b"#" * (p.name == "parts.py"))
-    assert cache._hash_sources() != before
+    before, read = disk_cache._hash_sources(), Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda p: read(p) + b"#" * (p.name == "blocks.py"))
+    assert disk_cache._hash_sources() != before
 
 
 def test_the_processor_is_part_of_the_key(monkeypatch):
     keys = []
-    fetch = cache.fetch
-    monkeypatch.setattr(cache, "fetch", lambda key, build: keys.append(key) or fetch(key, build))
+    fetch = disk_cache.fetch
+    monkeypatch.setattr(
+        disk_cache, "fetch", lambda key, build: keys.append(key) or fetch(key, build)
+    )
     compiler._link(plan.Variant("reduce", "float32", "float32", "none"))
     assert repr(compiler._processor()) in repr(keys)
 
@@ -82,5 +84,5 @@ def test_a_full_disk_leaves_nothing_behind(folder, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(Path, "write_bytes", full)
-    assert cache.fetch("key", lambda: b"code") == b"code"
+    assert disk_cache.fetch("key", lambda: b"code") == b"code"
     assert not list(folder.iterdir())

@@ -6,20 +6,18 @@ import pytest
 import torch
 from cases import FAMILIES, gpu_launches, gpu_plan, planned_as_large
 
-from _numba_gelu_sum import layout
+from _numba_gelu_sum.core import jobs
 from _numba_gelu_sum.cuda import plan
 
 pytest.importorskip("numba_cuda", reason="needs numba-cuda")
-from _numba_gelu_sum.cuda import compiler, launch
+from _numba_gelu_sum.cuda.runtime import compiler, launch
 
 FIRST_OF_EACH = list({case.family: case for case in reversed(FAMILIES)}.values())
 
 
 def backward_launch(dtype):
-    x, incoming = (layout.dense_view(shape, dtype) for shape in ((4, 64), (64,)))
-    return plan.plan_gradient(
-        layout.gradient(x, incoming, x, layout.Request((0,), False, 1, "none"))
-    )
+    x, incoming = (jobs.dense_view(shape, dtype) for shape in ((4, 64), (64,)))
+    return plan.plan_gradient(jobs.gradient(x, incoming, x, jobs.Request((0,), False, 1, "none")))
 
 
 def compiled(planned, capability):

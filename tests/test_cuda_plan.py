@@ -8,9 +8,10 @@ from cases import FAMILIES, TAPERED, gpu_launches, gpu_plan
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from _numba_gelu_sum import layout, program
+from _numba_gelu_sum.core import jobs
 from _numba_gelu_sum.cpu import plan as cpu_plan
 from _numba_gelu_sum.cuda import plan
+from _numba_gelu_sum.frontend import backends
 
 
 def test_the_small_job_gets_the_plain_kernel():
@@ -62,7 +63,7 @@ def test_indices_widen_past_int32():
 @given(
     st.lists(st.integers(0, 33).flatmap(lambda e: st.integers(1, 1 << e)), min_size=1, max_size=4),
     st.sets(st.integers(0, 3), min_size=1),
-    st.sampled_from(list(layout.ITEMSIZE)),
+    st.sampled_from(list(jobs.ITEMSIZE)),
     st.sampled_from([1, 20, 132]),
 )
 def test_plans_keep_the_hardware_limits_and_the_memory_promise(sizes, dims, dtype, multiprocessors):
@@ -70,9 +71,9 @@ def test_plans_keep_the_hardware_limits_and_the_memory_promise(sizes, dims, dtyp
         sizes = sizes[1:]
     dim = sorted({d % len(sizes) for d in dims})
     job, launches = gpu_plan(tuple(sizes), dim, dtype, multiprocessors=multiprocessors)
-    x_bytes = math.prod(sizes) * layout.ITEMSIZE[dtype]
+    x_bytes = math.prod(sizes) * jobs.ITEMSIZE[dtype]
     for planned in (launches, cpu_plan.plan_reduction(job)):  # the CPU makes the same promise
-        assert program.scratch_bytes(job, planned) <= max(8 << 20, x_bytes // 100)
+        assert backends.scratch_bytes(job, planned) <= max(8 << 20, x_bytes // 100)
     for launch in launches:
         assert 0 < launch.grid[0] < 1 << 31 and 0 < launch.grid[1] < 1 << 16
         assert 0 < math.prod(launch.block) <= 512
@@ -86,6 +87,6 @@ def test_plans_keep_the_hardware_limits_and_the_memory_promise(sizes, dims, dtyp
 )
 def test_division_by_multiplication_is_exact(drawn):
     n, size, bits = drawn
-    ((_, magic, shift, _, _),) = plan.common.pack([layout.Axis(size, 0)], bits)
+    ((_, magic, shift, _, _),) = plan.common.pack([jobs.Axis(size, 0)], bits)
     for value in (n, n // size * size, max(n // size * size - 1, 0)):
         assert 2 * value * (int(magic) % (1 << bits)) >> bits >> int(shift) == value // size

@@ -7,8 +7,8 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
-from _numba_gelu_sum import private
 from _numba_gelu_sum.cpu import compiler, plan
+from _numba_gelu_sum.frontend import torch_internals
 
 
 @pytest.mark.parametrize(
@@ -17,8 +17,8 @@ from _numba_gelu_sum.cpu import compiler, plan
 )
 def test_modes_are_noticed(watcher):
     with watcher():
-        assert private.pytorch_is_watching()
-    assert not private.pytorch_is_watching()
+        assert torch_internals.pytorch_is_watching()
+    assert not torch_internals.pytorch_is_watching()
 
 
 def test_transforms_are_noticed():
@@ -26,19 +26,23 @@ def test_transforms_are_noticed():
 
     def look(x):
         seen.append(
-            (private.pytorch_is_watching(), private.is_transformed(x), private.has_bytes(x))
+            (
+                torch_internals.pytorch_is_watching(),
+                torch_internals.is_transformed(x),
+                torch_internals.has_bytes(x),
+            )
         )
         return x.sum()
 
     for transform in (torch.func.grad, torch.func.vmap, torch.func.functionalize):
         transform(look)(torch.ones(2))
     assert seen == [(True, True, False)] * 3
-    assert private.has_bytes(torch.ones(2)) and private.has_bytes(torch.ones(0))
+    assert torch_internals.has_bytes(torch.ones(2)) and torch_internals.has_bytes(torch.ones(0))
 
 
 def test_a_recogniser_tells_tensors_and_dispatcher_states_apart(device):
     x = torch.ones(2, 2, device=device)
-    recognises = private.recogniser(x)
+    recognises = torch_internals.recogniser(x)
     assert recognises(x + 1)
     unlike = [x.T, x[:1], x.half(), x.to("meta"), x.to_sparse(), torch._neg_view(x)]
     assert not any(
@@ -53,7 +57,7 @@ def test_a_recogniser_tells_tensors_and_dispatcher_states_apart(device):
 
 
 def test_the_quick_allocator(device):
-    tensor = private.quick_allocator(device)((2, 3), (3, 1), torch.float16)
+    tensor = torch_internals.quick_allocator(device)((2, 3), (3, 1), torch.float16)
     assert (tensor.shape, tensor.dtype, tensor.device.type) == ((2, 3), torch.float16, device)
     assert tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
 
@@ -61,7 +65,7 @@ def test_the_quick_allocator(device):
 @pytest.mark.gpu
 def test_the_raw_stream_and_device():
     with torch.cuda.stream(stream := torch.cuda.Stream()):
-        assert private.raw_stream(private.current_device()) == stream.cuda_stream
+        assert torch_internals.raw_stream(torch_internals.current_device()) == stream.cuda_stream
 
 
 @pytest.mark.parametrize("kernel", ["reduce", "backward"])

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from _numba_gelu_sum import tensors
+from _numba_gelu_sum.frontend import tensors
 from numba_gelu_sum import gelu_sum
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

@@ -15,7 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from _numba_gelu_sum import ops, routes
+from _numba_gelu_sum.frontend import operators, routes
 from numba_gelu_sum import GeluMean, GeluSum, ModelNew, gelu_mean, gelu_sum
 
 
@@ -29,20 +29,24 @@ def fresh_compiler():
 )
 def test_opcheck(device, options):
     x = torch.randn(5, 4, 3, device=device).permute(2, 0, 1).requires_grad_()
-    incoming = torch.randn_like(ops.gelu_reduce(x, *options, torch.float32), requires_grad=True)
+    incoming = torch.randn_like(
+        operators.gelu_reduce(x, *options, torch.float32), requires_grad=True
+    )
     reports = [
-        torch.library.opcheck(ops.gelu_reduce, (x, *options, torch.float32)),
-        torch.library.opcheck(ops.gelu_reduce_backward, (incoming.detach(), x.detach(), *options)),
-        torch.library.opcheck(ops.gelu_reduce_backward, (incoming, x, *options)),
+        torch.library.opcheck(operators.gelu_reduce, (x, *options, torch.float32)),
+        torch.library.opcheck(
+            operators.gelu_reduce_backward, (incoming.detach(), x.detach(), *options)
+        ),
+        torch.library.opcheck(operators.gelu_reduce_backward, (incoming, x, *options)),
     ]
     assert {outcome for report in reports for outcome in report.values()} == {"SUCCESS"}
 
 
 def test_the_operators_check_their_arguments(a):
     with pytest.raises(ValueError, match="incoming must have shape"):
-        ops.gelu_reduce_backward(a[0, :2], a, 1, [0], False, "none")
+        operators.gelu_reduce_backward(a[0, :2], a, 1, [0], False, "none")
     with pytest.raises(IndexError):
-        ops.gelu_reduce(a, 1, [2], False, "none", a.dtype)
+        operators.gelu_reduce(a, 1, [2], False, "none", a.dtype)
 
 
 @pytest.mark.parametrize("options", [{}, {"dynamic": True}, {"mode": "reduce-overhead"}], ids=str)
@@ -155,7 +159,7 @@ def test_modes_see_forward_and_backward(a):
     gelu_sum(a.requires_grad_())
     with Log():
         gelu_sum(a).sum().backward()
-    assert {ops.gelu_reduce, ops.gelu_reduce_backward} <= set(seen)
+    assert {operators.gelu_reduce, operators.gelu_reduce_backward} <= set(seen)
     with torch.device("meta"):
         assert gelu_sum(a).tolist() == [19, 21, 23]
 

@@ -1,6 +1,6 @@
-"""Fit the polynomials of `_numba_gelu_sum/gelu.py`.
+"""Fit the polynomials of `_numba_gelu_sum/numerics/gelu.py`.
 
-    python tools/fit_gelu.py > _numba_gelu_sum/coefficients.py
+    python tools/fit_gelu.py > _numba_gelu_sum/numerics/coefficients.py
 
 The worst error of each fit goes to standard error.
 """

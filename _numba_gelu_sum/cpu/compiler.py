@@ -7,7 +7,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from .. import cache
+from ..core import disk_cache
 from .plan import Variant
 
 _ENTRY = "gelu_kernel"
@@ -18,7 +18,7 @@ _loaded: dict[Variant, tuple[Callable[..., None], Any]] = {}
 def load(variant: Variant) -> Callable[..., None]:
     """kernel(x, out, incoming, arguments, counter). ctypes releases the GIL around it."""
     if variant not in _loaded:
-        with cache.lock:
+        with disk_cache.lock:
             if variant not in _loaded:
                 address, owner = _link(variant)
                 _loaded[variant] = _PROTOTYPE(address), owner
@@ -43,7 +43,7 @@ def standalone_module(variant: Variant) -> Any:
 
 def _link(variant: Variant) -> tuple[int, object]:
     """The kernel's address, and the owner of the memory there."""
-    code = cache.fetch((variant, _processor()), lambda: _object_file(variant))
+    code = disk_cache.fetch((variant, _processor()), lambda: _object_file(variant))
     if not code:
         compiled = _compile(variant)
         return compiled.address, compiled
@@ -65,7 +65,7 @@ def _compile(variant: Variant) -> Any:
     import numba
     from numba import types
 
-    from ..arithmetic import CPU_OPTIONS
+    from ..numerics.arithmetic import CPU_OPTIONS
     from . import kernels
 
     if numba.config.DISABLE_JIT:

@@ -8,8 +8,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from ..arithmetic import Function
-from ..private import prefer_wide_vectors
+from ..frontend.torch_internals import prefer_wide_vectors
+from ..numerics.arithmetic import Function
 
 
 def pointer_to(element: Any) -> Function:

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from .. import gelu
-from ..arithmetic import WORD, Arithmetic, Function
-from ..layout import ITEMSIZE
+from ..core.jobs import ITEMSIZE
+from ..numerics import gelu
+from ..numerics.arithmetic import WORD, Arithmetic, Function
 from .intrinsics import fetch_add, interleaved, pointer_to, record_at, stack_buffer
 from .plan import BACKWARD_ARGUMENTS, LANES, REDUCE_ARGUMENTS, Variant
 

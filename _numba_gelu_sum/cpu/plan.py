@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..layout import ITEMSIZE, Axis, Gradient, Reduction, ceil_div, count, most_parts, split
+from ..core.jobs import ITEMSIZE, Axis, Gradient, Reduction, ceil_div, count, most_parts, split
 
 LANES = 2048  # running sums in a tile: they stay in the first-level cache
 _WRAP = 512  # lanes over which a long row is wrapped; they are added up at its end

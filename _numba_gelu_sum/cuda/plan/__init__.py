@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ...layout import ITEMSIZE, PACKET, Axis, Reduction, accumulator, ceil_div, count
-from ...private import array_arguments
+from ...core.jobs import ITEMSIZE, PACKET, Axis, Reduction, accumulator, ceil_div, count
+from ...frontend.torch_internals import array_arguments
 from . import sweep, tiles
 from .backward import plan_gradient
 from .common import FEW_THREADS, Launch, Variant

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ...layout import ITEMSIZE, PACKET, Axis, Gradient, Operand, ceil_div, count
+from ...core.jobs import ITEMSIZE, PACKET, Axis, Gradient, Operand, ceil_div, count
 from .common import FEW_THREADS, Launch, Variant, index_bits, integer, pack, real
 
 _SHEET = 1 << 20  # bytes of incoming gradient that are worth keeping in L2

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...layout import ITEMSIZE, PACKET, Axis, Reduction, accumulator, ceil_div, count
+from ...core.jobs import ITEMSIZE, PACKET, Axis, Reduction, accumulator, ceil_div, count
 
 WARP = 32
 FEW_THREADS = 128  # a small block frees its registers sooner

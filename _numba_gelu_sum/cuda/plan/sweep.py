@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...layout import (
+from ...core.jobs import (
     ITEMSIZE,
     PACKET,
     Axis,

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ...layout import ITEMSIZE, PACKET, Reduction, ceil_div, count
+from ...core.jobs import ITEMSIZE, PACKET, Reduction, ceil_div, count
 from .common import (
     FEW_THREADS,
     WARP,

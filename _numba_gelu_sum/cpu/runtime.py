@@ -12,7 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
-from ..program import Launcher
+from ..frontend.backends import Launcher
 from . import compiler
 from .plan import Launch
 

@@ -8,24 +8,24 @@ from typing import Any
 
 from numba import cuda
 
-from .. import gelu
-from ..arithmetic import Function
-from ..layout import ITEMSIZE, PACKET
-from . import intrinsics, parts
-from .plan import Variant
+from ...core.jobs import ITEMSIZE, PACKET
+from ...numerics import gelu
+from ...numerics.arithmetic import Function
+from ..plan import Variant
+from . import blocks, intrinsics
 
 
 def build(variant: Variant, capability: tuple[int, int]) -> Function:
     source, width, size = variant.source, variant.width, ITEMSIZE[variant.source]
     arithmetic = intrinsics.CudaArithmetic(source, capability)
     real, index, locate = arithmetic.real, intrinsics.integer(variant.index_bits), intrinsics.locate
-    int32, word = intrinsics.integer(32), parts.register_type(source)
-    depth, edge, registers = variant.depth, PACKET // size, parts.register_count(source, width)
+    int32, word = intrinsics.integer(32), blocks.register_type(source)
+    depth, edge, registers = variant.depth, PACKET // size, blocks.register_count(source, width)
     shared_memory, (_, put) = intrinsics.shared_memory(), intrinsics.shared_access(source)
-    term, unpack = gelu.term(variant.form, arithmetic), parts.unpacker(source, width, arithmetic)
+    term, unpack = gelu.term(variant.form, arithmetic), blocks.unpacker(source, width, arithmetic)
     load_one, (copy, wait) = intrinsics.loader(source, 1), intrinsics.packet_copier(capability)
     load_staged = intrinsics.loader(source, width, shared=True)
-    write, scale = parts.writer(variant.other, 1, arithmetic), parts.scaler(1, arithmetic)
+    write, scale = blocks.writer(variant.other, 1, arithmetic), blocks.scaler(1, arithmetic)
 
     @arithmetic.jit
     def stage(tile: Any, base: Any, first: Any, end: Any) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 from torch.distributed.tensor.experimental import register_sharding
 
-from . import arguments, ops
+from . import arguments, operators
 
 
 def _placements(
@@ -39,5 +39,5 @@ def _backward(incoming: Any, x: Any, *options: Any) -> list[Any]:
     ]
 
 
-register_sharding(ops.gelu_reduce)(_forward)
-register_sharding(ops.gelu_reduce_backward)(_backward)
+register_sharding(operators.gelu_reduce)(_forward)
+register_sharding(operators.gelu_reduce_backward)(_backward)

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from ..arithmetic import Function
-from ..layout import ITEMSIZE, PACKET, accumulator
+from ...core.jobs import ITEMSIZE, PACKET, accumulator
+from ...numerics.arithmetic import Function
 from . import intrinsics
 from .intrinsics import CudaArithmetic
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from . import private
+from . import torch_internals
 
 _MOST_KEYS, _MOST_FOR_A_KEY = 1024, 8
 Shortcut = tuple[Callable[..., bool], Any]  # a test of tensors, and what to do if it passes
@@ -23,4 +23,4 @@ def add(key: Hashable, tensors: tuple[Tensor, ...], action: Any) -> None:
 
 
 def extended(old: list[Shortcut], tensors: tuple[Tensor, ...], action: Any) -> list[Shortcut]:
-    return [(private.recogniser(*tensors), action), *old][:_MOST_FOR_A_KEY]
+    return [(torch_internals.recogniser(*tensors), action), *old][:_MOST_FOR_A_KEY]

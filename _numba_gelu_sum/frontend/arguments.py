@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .layout import Request
+from ..core.jobs import Request
 
 NAMES = {
     torch.float16: "float16",

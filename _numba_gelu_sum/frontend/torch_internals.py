@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from . import cache
+from ..core import disk_cache
 
 NO_RUNTIME = {"_nrt": False}  # Numba's option for code that counts no references
 
@@ -99,7 +99,7 @@ def load_numba_cuda() -> None:
     numba-cuda 0.30 uses a timedelta that NumPy 2.5 deprecates, and registers `np.row_stack`,
     which it no longer has.
     """
-    with cache.lock, warnings.catch_warnings():
+    with disk_cache.lock, warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
         from numba import cuda
 

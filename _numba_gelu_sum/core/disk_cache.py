@@ -70,7 +70,9 @@ def _toolchain() -> tuple[object, ...]:
 
 
 def _hash_sources() -> str:
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+    sources = b"".join(
+        path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))
+    )
     # Without the sources (a frozen application) a change cannot be seen, so nothing is reused.
     return hashlib.sha256(sources).hexdigest() if sources else uuid.uuid4().hex
 

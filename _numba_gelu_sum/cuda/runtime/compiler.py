@@ -4,10 +4,10 @@ import re
 
 from cuda.bindings import nvjitlink
 
-from .. import cache
-from ..private import compiling_for, load_numba_cuda
+from ...core import disk_cache
+from ...frontend.torch_internals import compiling_for, load_numba_cuda
+from ..plan import Launch
 from . import toolkit
-from .plan import Launch
 
 
 def cubin(launch: Launch, capability: tuple[int, int]) -> tuple[bytes, bytes]:
@@ -19,7 +19,7 @@ def cubin(launch: Launch, capability: tuple[int, int]) -> tuple[bytes, bytes]:
         return name.encode() + b"\0" + _assemble(text, capability)
 
     key = launch.variant, capability, toolkit.require()
-    name, _, code = cache.fetch(key, build).partition(b"\0")
+    name, _, code = disk_cache.fetch(key, build).partition(b"\0")
     return name, code
 
 
@@ -27,7 +27,7 @@ def ptx(launch: Launch, capability: tuple[int, int]) -> str:
     load_numba_cuda()
     from numba import cuda, typeof, types
 
-    from . import backward, plain, sweep, tiles
+    from ..kernels import backward, plain, sweep, tiles
 
     variant = launch.variant
     with compiling_for(capability):

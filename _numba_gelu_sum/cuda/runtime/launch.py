@@ -11,10 +11,10 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from .. import cache
-from ..program import Launcher
+from ...core import disk_cache
+from ...frontend.backends import Launcher
+from ..plan import Launch, Variant
 from . import compiler, driver
-from .plan import Launch, Variant
 
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0  # the driver's CU_LAUNCH_PARAM_ keys
 _CONFIG = struct.Struct("7IQQQ")  # CUlaunchConfig: grid, block, shared bytes, stream, attributes
@@ -70,7 +70,7 @@ def _words(packed: bytes) -> Any:
 def _function(launch: Launch, device: driver.Device) -> int:
     key = launch.variant, device.index
     if key not in _functions:
-        with cache.lock:
+        with disk_cache.lock:
             if key not in _functions:
                 _functions[key] = device.load(*compiler.cubin(launch, device.capability))
     return _functions[key]

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .layout import Request
+from ..core.jobs import Request
 
 _FAR = 40
 _LINEAR = 2 * math.sqrt(2 / math.pi)

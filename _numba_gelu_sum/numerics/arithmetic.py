@@ -13,8 +13,8 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
-from .layout import accumulator
-from .private import NO_RUNTIME
+from ..core.jobs import accumulator
+from ..frontend.torch_internals import NO_RUNTIME
 
 Function = Callable[..., Any]
 WORD = {"float16": np.int16, "bfloat16": np.int16, "float32": np.int32, "float64": np.int64}

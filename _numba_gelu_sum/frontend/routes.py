@@ -14,11 +14,11 @@ import torch.nn.functional as F
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
-from . import arguments, arrays, foreign, ops, private, shortcuts, tensors
-from .layout import PACKET, Request, result_shape
-from .ops import PLAIN
-from .private import pytorch_is_watching, watching_from_python
-from .shortcuts import known
+from ..core.jobs import PACKET, Request, result_shape
+from . import arguments, interfaces, operators, other_arrays, plan_cache, tensors, torch_internals
+from .operators import PLAIN
+from .plan_cache import known
+from .torch_internals import pytorch_is_watching, watching_from_python
 
 
 def reduce(x: Any, dim: Any, keepdim: Any, mean: bool, form: Any, dtype: Any, out: Any) -> Any:
@@ -44,19 +44,21 @@ def reduce(x: Any, dim: Any, keepdim: Any, mean: bool, form: Any, dtype: Any, ou
     if job is None:
         if not isinstance(x, Tensor):
             run = (
-                torch.compiler.disable(foreign.reduce) if is_dynamo_compiling() else foreign.reduce
+                torch.compiler.disable(other_arrays.reduce)
+                if is_dynamo_compiling()
+                else other_arrays.reduce
             )
             return run(x, dim, keepdim, mean, form, dtype, out)
         request, dtype = check_tensor_call(x, dim, keepdim, mean, form, dtype)
         if out is not None:
             return _into(x, request, dtype, out)
-        if key is None or pytorch_is_watching() or not ops.is_plain(x):
+        if key is None or pytorch_is_watching() or not operators.is_plain(x):
             return _in_sight(x, request, dtype)
         job = tensors.forward(x, request, dtype), request, [] if x.requires_grad else None
-        shortcuts.add(key, (x,), job)
+        plan_cache.add(key, (x,), job)
     launch, request, backward_shortcuts = job
     if backward_shortcuts is not None and is_grad_enabled():
-        return ops.record(x, (request, backward_shortcuts, launch, address))
+        return operators.record(x, (request, backward_shortcuts, launch, address))
     return launch(address)
 
 
@@ -95,11 +97,11 @@ def _in_sight(x: Tensor, request: Request, dtype: torch.dtype) -> Tensor:
         reducer = terms.mean if request.divisor is None else terms.sum
         return reducer(request.dims, request.keepdim, dtype=dtype)
     if hasattr(x, "device_mesh"):
-        from . import sharding  # noqa: F401
+        from . import dtensor  # noqa: F401
 
         if request.divisor is None:
             request = request._replace(divisor=math.prod([x.shape[d] for d in request.dims]))
-    return ops.forward(x, request, dtype)
+    return operators.forward(x, request, dtype)
 
 
 def _into(x: Tensor, request: Request, dtype: torch.dtype, out: Any) -> Tensor:
@@ -113,14 +115,20 @@ def _into(x: Tensor, request: Request, dtype: torch.dtype, out: Any) -> Tensor:
     if out.device != x.device:
         raise ValueError(f"out must be on {x.device}, as x is, got {out.device}")
     shape = result_shape(x.shape, request.dims, request.keepdim)
-    arrays.check_out_matches(out.shape, out.dtype, shape, dtype)
+    interfaces.check_out_matches(out.shape, out.dtype, shape, dtype)
 
-    if not is_dynamo_compiling() and private.has_bytes(x) and private.has_bytes(out):
+    if (
+        not is_dynamo_compiling()
+        and torch_internals.has_bytes(x)
+        and torch_internals.has_bytes(out)
+    ):
         if out.is_inference() and not torch.is_inference_mode_enabled():
             raise ValueError("out must be writable, got an inference tensor outside inference mode")
-        with private.unwatched():
-            arrays.check_no_overlap(arrays.tensor_view(x), arrays.tensor_view(out, "out"))
-        if ops.is_plain(x) and ops.is_plain(out) and not pytorch_is_watching():
+        with torch_internals.unwatched():
+            interfaces.check_no_overlap(
+                interfaces.tensor_view(x), interfaces.tensor_view(out, "out")
+            )
+        if operators.is_plain(x) and operators.is_plain(out) and not pytorch_is_watching():
             tensors.forward_into(x, request, out)
             return out
     return out.copy_(_in_sight(x, request, dtype))

@@ -13,9 +13,9 @@ from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from . import arguments, composite, private, shortcuts, tensors
-from .layout import PACKET, Request, result_shape
-from .private import watching_from_python
+from ..core.jobs import PACKET, Request, result_shape
+from . import arguments, plan_cache, tensors, torch_internals, unfused
+from .torch_internals import watching_from_python
 
 _OPTIONS = "SymInt? divisor, int[] dim, bool keepdim, str approximate"
 _library = torch.library.Library("numba_gelu_sum", "DEF")
@@ -37,7 +37,12 @@ def forward(x: Tensor, request: Request, dtype: torch.dtype) -> Tensor:
 
 def is_plain(x: Tensor) -> bool:
     """Whether x's bytes are its values, in memory that a kernel can read."""
-    return type(x) in PLAIN and (x.is_cuda or x.is_cpu) and not x.is_neg() and private.has_bytes(x)
+    return (
+        type(x) in PLAIN
+        and (x.is_cuda or x.is_cpu)
+        and not x.is_neg()
+        and torch_internals.has_bytes(x)
+    )
 
 
 class GeluReduce(torch.autograd.Function):
@@ -64,19 +69,21 @@ class GeluReduce(torch.autograd.Function):
                 if recognises(x, incoming):
                     launch = candidate
                     break
-            if launch or (is_plain(x) and is_plain(incoming) and not private.pytorch_is_watching()):
+            if launch or (
+                is_plain(x) and is_plain(incoming) and not torch_internals.pytorch_is_watching()
+            ):
                 address, weights = x.data_ptr(), incoming.data_ptr()
                 # A recogniser is blind to addresses, so shortcuts serve aligned ones alone.
                 aligned = address and weights and not (address | weights) % PACKET
                 if not (launch and aligned):
                     launch = tensors.backward(incoming, x, ctx.request)
                     if aligned:
-                        known[:] = shortcuts.extended(known, (x, incoming), launch)
+                        known[:] = plan_cache.extended(known, (x, incoming), launch)
                 return launch(address, weights), None
         return gelu_reduce_backward(incoming, x, *_options(ctx.request)), None
 
 
-record = private.apply(GeluReduce)
+record = torch_internals.apply(GeluReduce)
 
 
 def _options(request: Request) -> tuple[Any, ...]:
@@ -117,20 +124,20 @@ def _backward_fake(incoming: Tensor, x: Tensor, *options: Any) -> Tensor:
 
 def _needs_composite(x: Tensor) -> bool:
     """An autograd.Function inside an operator cannot serve torch.func or a dual tensor."""
-    if private.is_transformed(x):
+    if torch_internals.is_transformed(x):
         return True
     # The level is named because a compiled graph enters it without telling `forward_ad`.
-    with private.unwatched() if type(x) in PLAIN else contextlib.nullcontext():
+    with torch_internals.unwatched() if type(x) in PLAIN else contextlib.nullcontext():
         return forward_ad.unpack_dual(x, level=0).tangent is not None
 
 
 def _forward_autograd(x: Tensor, *options: Any) -> Any:
     def compute(x: Tensor) -> Any:
-        with private.below_autograd():
+        with torch_internals.below_autograd():
             return gelu_reduce(x, *options)
 
     if _needs_composite(x):
-        return composite.forward(x, _request(x, *options[:-1]), options[-1])
+        return unfused.forward(x, _request(x, *options[:-1]), options[-1])
     if x.requires_grad and is_grad_enabled():
         return record(x, (_request(x, *options[:-1]), None, compute, x))
     return compute(x)
@@ -139,8 +146,8 @@ def _forward_autograd(x: Tensor, *options: Any) -> Any:
 def _backward_autograd(incoming: Tensor, x: Tensor, *options: Any) -> Any:
     recording = is_grad_enabled() and (x.requires_grad or incoming.requires_grad)
     if recording or _needs_composite(x) or _needs_composite(incoming):
-        return composite.backward(incoming, x, _request(x, *options))
-    with private.below_autograd():
+        return unfused.backward(incoming, x, _request(x, *options))
+    with torch_internals.below_autograd():
         return gelu_reduce_backward(incoming, x, *options)
 
 

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
 
-from . import layout
-from .cpu import plan as cpu_plan
-from .cuda import plan as cuda_plan
+from ..core import jobs
+from ..cpu import plan as cpu_plan
+from ..cuda import plan as cuda_plan
 
 if TYPE_CHECKING:
-    from .cuda.driver import Device
+    from ..cuda.runtime.driver import Device
 
 # (x, out, stream[, incoming]) as integers. The CPU back end ignores the stream.
 Launcher = Callable[..., None]
@@ -31,25 +31,25 @@ class Program(NamedTuple):
             self.passes[0](x, out, stream)
 
 
-def plan(job: layout.Reduction, device: int) -> tuple[Launch, ...]:
-    if layout.count(job.kept) == 0:
+def plan(job: jobs.Reduction, device: int) -> tuple[Launch, ...]:
+    if jobs.count(job.kept) == 0:
         return ()
     if device == CPU:
         return cpu_plan.plan_reduction(job)
     return cuda_plan.plan_reduction(job, gpu(device).multiprocessors)
 
 
-def scratch_bytes(job: layout.Reduction, launches: tuple[Launch, ...]) -> int:
-    return launches[0].parts * layout.partial_bytes(job) if len(launches) == 2 else 0
+def scratch_bytes(job: jobs.Reduction, launches: tuple[Launch, ...]) -> int:
+    return launches[0].parts * jobs.partial_bytes(job) if len(launches) == 2 else 0
 
 
-def reduction(job: layout.Reduction, device: int) -> Program:
+def reduction(job: jobs.Reduction, device: int) -> Program:
     launches = plan(job, device)
     return Program(tuple(_launcher(one, device) for one in launches), scratch_bytes(job, launches))
 
 
-def gradient(job: layout.Gradient, device: int) -> Launcher:
-    if layout.count(job.x.axes) == 0:
+def gradient(job: jobs.Gradient, device: int) -> Launcher:
+    if jobs.count(job.x.axes) == 0:
         return lambda *addresses: None
     return _launcher((cpu_plan if device == CPU else cuda_plan).plan_gradient(job), device)
 
@@ -60,20 +60,20 @@ def gpu(index: int) -> "Device":
 
 
 def cuda_driver() -> ModuleType:
-    from .cuda import toolkit
+    from ..cuda.runtime import toolkit
 
     toolkit.require()
-    from .cuda import driver
+    from ..cuda.runtime import driver
 
     return driver
 
 
 def _launcher(launch: Launch, device: int) -> Launcher:
     if isinstance(launch, cpu_plan.Launch):
-        from .cpu.launch import launcher as on_cpu
+        from ..cpu.runtime import launcher as on_cpu
 
         return on_cpu(launch)
     target = gpu(device)
-    from .cuda.launch import launcher as on_gpu
+    from ..cuda.runtime.launch import launcher as on_gpu
 
     return on_gpu(launch, target)

@@ -17,11 +17,11 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from .. import gelu
-from ..arithmetic import Function
-from ..layout import ITEMSIZE, PACKET
-from . import intrinsics, parts
-from .plan import Variant
+from ...core.jobs import ITEMSIZE, PACKET
+from ...numerics import gelu
+from ...numerics.arithmetic import Function
+from ..plan import Variant
+from . import blocks, intrinsics
 
 
 def build(variant: Variant, capability: tuple[int, int]) -> Function:
@@ -41,14 +41,14 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
     ragged = variant.family == "ragged"
     slot_outputs = width if variant.family == "columns" else 1
     outputs, terms = lanes * slot_outputs, width // slot_outputs
-    word, registers = parts.register_type(source), parts.register_count(source, width)
+    word, registers = blocks.register_type(source), blocks.register_count(source, width)
     batch_registers = depth * lanes * registers
 
     load, load_one = intrinsics.loader(source, width), intrinsics.loader(source, 1)
-    unrolled, unpack = intrinsics.unrolled, parts.unpacker(source, width, arithmetic)
-    write = parts.writer(variant.other, slot_outputs, arithmetic)
-    write_one = parts.writer(variant.other, 1, arithmetic) if slot_outputs > 1 else write
-    add_slices, scale = parts.slice_adder(outputs, arithmetic), parts.scaler(outputs, arithmetic)
+    unrolled, unpack = intrinsics.unrolled, blocks.unpacker(source, width, arithmetic)
+    write = blocks.writer(variant.other, slot_outputs, arithmetic)
+    write_one = blocks.writer(variant.other, 1, arithmetic) if slot_outputs > 1 else write
+    add_slices, scale = blocks.slice_adder(outputs, arithmetic), blocks.scaler(outputs, arithmetic)
 
     @arithmetic.jit
     def load_step(d: Any, words: Any, starts: Any, reduced: Any, walk: Any) -> None:

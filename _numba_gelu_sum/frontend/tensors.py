@@ -10,10 +10,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from . import layout, private, program
+from ..core import jobs
+from ..core.jobs import PACKET, Request
+from . import backends, torch_internals
 from .arguments import NAMES
-from .arrays import tensor_view
-from .layout import PACKET, Request
+from .interfaces import tensor_view
 
 Forward = Callable[[int], Tensor]  # the address of x -> the result
 Backward = Callable[[int, int], Tensor]  # the addresses of x and the incoming gradient -> x's
@@ -45,11 +46,11 @@ def forward_into(x: Tensor, request: Request, out: Tensor) -> None:
     key = request, _layout_key(x), _layout_key(out)
     launch = plans.get(key)
     if launch is None:
-        job = layout.reduction(tensor_view(x), tensor_view(out, "out"), request)
-        launch = remember(key, _with_scratch(program.reduction(job, x.get_device()), x.device))
+        job = jobs.reduction(tensor_view(x), tensor_view(out, "out"), request)
+        launch = remember(key, _with_scratch(backends.reduction(job, x.get_device()), x.device))
     if x.is_cuda:
         with torch.cuda.device(x.device):
-            launch(x.data_ptr(), out.data_ptr(), private.raw_stream(x.get_device()))
+            launch(x.data_ptr(), out.data_ptr(), torch_internals.raw_stream(x.get_device()))
     else:
         launch(x.data_ptr(), out.data_ptr(), 0)
     torch.autograd.graph.increment_version(out)
@@ -57,31 +58,31 @@ def forward_into(x: Tensor, request: Request, out: Tensor) -> None:
 
 def _plan_forward(x: Tensor, request: Request, dtype: torch.dtype) -> Forward:
     view, device = tensor_view(x), x.device
-    shape = layout.result_shape(view.shape, request.dims, request.keepdim)
-    job = layout.reduction(view, layout.dense_view(shape, NAMES[dtype]), request)
-    compiled = program.reduction(job, x.get_device())
+    shape = jobs.result_shape(view.shape, request.dims, request.keepdim)
+    job = jobs.reduction(view, jobs.dense_view(shape, NAMES[dtype]), request)
+    compiled = backends.reduction(job, x.get_device())
     launch = compiled.passes[0] if len(compiled.passes) == 1 else _with_scratch(compiled, device)
-    return _allocating(launch, shape, layout.dense_strides(shape, 1), dtype, device)
+    return _allocating(launch, shape, jobs.dense_strides(shape, 1), dtype, device)
 
 
 def _plan_backward(incoming: Tensor, x: Tensor, request: Request) -> Backward:
     view, weights = tensor_view(x), tensor_view(incoming, "the incoming gradient")
     strides = torch.empty_like(x).stride()  # dense, in x's memory order
     out = view._replace(strides=tuple(stride * x.element_size() for stride in strides))
-    launch = program.gradient(layout.gradient(view, weights, out, request), x.get_device())
+    launch = backends.gradient(jobs.gradient(view, weights, out, request), x.get_device())
     return _allocating(launch, view.shape, strides, x.dtype, x.device)
 
 
 def _allocating(
-    launch: program.Launcher,
+    launch: backends.Launcher,
     shape: tuple[int, ...],
     strides: tuple[int, ...],
     dtype: torch.dtype,
     device: torch.device,
 ) -> Callable[..., Tensor]:
     """One launch into a new tensor. At small sizes this is the whole cost, so it is kept bare."""
-    allocate, index = private.quick_allocator(device.type), device.index
-    raw_stream, current_device = private.raw_stream, private.current_device
+    allocate, index = torch_internals.quick_allocator(device.type), device.index
+    raw_stream, current_device = torch_internals.raw_stream, torch_internals.current_device
     on_gpu = device.type == "cuda"
     several_gpus = on_gpu and torch.cuda.device_count() > 1
 
@@ -96,9 +97,9 @@ def _allocating(
     return run
 
 
-def _with_scratch(compiled: program.Program, device: torch.device) -> program.Launcher:
+def _with_scratch(compiled: backends.Program, device: torch.device) -> backends.Launcher:
     """Each call allocates its own, in stream order, so calls on other streams never share it."""
-    allocate, size = private.quick_allocator(device.type), (compiled.scratch_bytes,)
+    allocate, size = torch_internals.quick_allocator(device.type), (compiled.scratch_bytes,)
 
     def launch(x: int, out: int, stream: int, incoming: int = 0) -> None:
         if compiled.scratch_bytes:

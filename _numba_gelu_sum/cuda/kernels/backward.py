@@ -11,11 +11,11 @@ from typing import Any
 
 from numba import cuda
 
-from .. import gelu
-from ..arithmetic import Function
-from ..layout import ITEMSIZE, PACKET
-from . import intrinsics, parts
-from .plan import Variant
+from ...core.jobs import ITEMSIZE, PACKET
+from ...numerics import gelu
+from ...numerics.arithmetic import Function
+from ..plan import Variant
+from . import blocks, intrinsics
 
 
 def build(variant: Variant, capability: tuple[int, int]) -> Function:
@@ -23,11 +23,14 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
     arithmetic = intrinsics.CudaArithmetic(variant.source, capability)
     real, index, locate = arithmetic.real, intrinsics.integer(variant.index_bits), intrinsics.locate
     slope = gelu.slope(variant.form, arithmetic)
-    x_word, incoming_word = parts.register_type(variant.source), parts.register_type(variant.other)
+    x_word, incoming_word = (
+        blocks.register_type(variant.source),
+        blocks.register_type(variant.other),
+    )
     read_x, x_element = _reader(variant.source, variant.reads[0], variant, arithmetic)
     read_incoming, incoming_element = _reader(variant.other, variant.reads[1], variant, arithmetic)
     load_x, load_incoming = (intrinsics.loader(d, 1) for d in (variant.source, variant.other))
-    write, write_one = (parts.writer(variant.source, w, arithmetic) for w in (width, 1))
+    write, write_one = (blocks.writer(variant.source, w, arithmetic) for w in (width, 1))
     batch = depth * width
 
     @arithmetic.jit
@@ -95,9 +98,9 @@ def _reader(
     loads = 1 if way == "repeat" else variant.width // load_width
     load, unpack = (
         intrinsics.loader(dtype, load_width),
-        parts.unpacker(dtype, load_width, arithmetic),
+        blocks.unpacker(dtype, load_width, arithmetic),
     )
-    registers, locate = parts.register_count(dtype, load_width), intrinsics.locate
+    registers, locate = blocks.register_count(dtype, load_width), intrinsics.locate
 
     @arithmetic.jit
     def load_part(k: Any, base: Any, axes: Any, first: Any, words: Any, at: Any) -> None:

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from . import arguments, arrays, layout, private, program, tensors
-from .layout import PACKET, Request, View
+from ..core import jobs
+from ..core.jobs import PACKET, Request, View
+from . import arguments, backends, interfaces, tensors, torch_internals
 
 
 class Foreign(NamedTuple):
@@ -28,20 +29,20 @@ def describe(array: Any, argument: str = "x") -> Foreign:
             f"{argument} must be a tensor, a NumPy array or an object with "
             f"__cuda_array_interface__, got {type(array).__name__}"
         )
-    view = arrays.interface_view(array, interface, argument)
-    device = program.CPU if isinstance(array, np.ndarray) else _owner(view, argument)
+    view = interfaces.interface_view(array, interface, argument)
+    device = backends.CPU if isinstance(array, np.ndarray) else _owner(view, argument)
     return Foreign(array, view, device, interface.get("stream"), bool(interface["data"][1]))
 
 
 def reduce(x: Any, dim: Any, keepdim: Any, mean: bool, form: Any, dtype: Any, out: Any) -> Any:
     source = describe(x)
     request = arguments.request(len(source.view.shape), dim, keepdim, mean, form)
-    shape = layout.result_shape(source.view.shape, request.dims, request.keepdim)
+    shape = jobs.result_shape(source.view.shape, request.dims, request.keepdim)
     name = source.view.dtype if dtype is None else arguments.dtype_name(dtype, "dtype")
-    result = layout.dense_view(shape, name)
+    result = jobs.dense_view(shape, name)
     target = None if out is None else _checked_out(source, out, result)
     compiled = _program(source, target.view if target else result, request)
-    if source.device != program.CPU:
+    if source.device != backends.CPU:
         return _run_on_gpu(compiled, source, target, result)
     if out is None:
         out = np.empty(shape, _numpy_dtype(name))
@@ -57,7 +58,7 @@ def _cuda_interface(array: Any) -> Any:
 
 
 def _owner(view: View, argument: str) -> int:
-    driver = program.cuda_driver()
+    driver = backends.cuda_driver()
     index: int | None = driver.owner(view.pointer) if view.pointer else driver.current_index()
     if index is None:
         raise ValueError(f"{argument} must be in a GPU's memory, got address {view.pointer:#x}")
@@ -69,25 +70,25 @@ def _checked_out(source: Foreign, out: Any, result: View) -> Foreign:
         raise TypeError(
             f"out must be an array of x's kind, {type(source.array).__name__}, got a tensor"
         )
-    if isinstance(out, np.ndarray) != (source.device == program.CPU) and hasattr(out, "shape"):
+    if isinstance(out, np.ndarray) != (source.device == backends.CPU) and hasattr(out, "shape"):
         raise ValueError(f"out must be on x's device, got a {type(out).__name__} on another")
     if (dtype := getattr(out, "dtype", None)) is not None and getattr(dtype, "kind", "f") in "biuc":
         raise ValueError(f"out must have dtype {result.dtype}, got {dtype}")
     target = describe(out, "out")
-    arrays.check_out_matches(target.view.shape, target.view.dtype, result.shape, result.dtype)
+    interfaces.check_out_matches(target.view.shape, target.view.dtype, result.shape, result.dtype)
     if target.device != source.device and source.view.pointer and target.view.pointer:
         raise ValueError(f"out must be on GPU {source.device}, as x is, got GPU {target.device}")
     if target.read_only:
         raise ValueError("out must be writable, got a read-only array")
-    arrays.check_no_overlap(source.view, target.view)
+    interfaces.check_no_overlap(source.view, target.view)
     return target
 
 
-def _program(source: Foreign, out: View, request: Request) -> program.Program:
+def _program(source: Foreign, out: View, request: Request) -> backends.Program:
     x = source.view
     key = x[1:], x.pointer % PACKET, out[1:], out.pointer % PACKET, source.device, request
-    compiled: program.Program = tensors.plans.get(key) or tensors.remember(
-        key, program.reduction(layout.reduction(x, out, request), source.device)
+    compiled: backends.Program = tensors.plans.get(key) or tensors.remember(
+        key, backends.reduction(jobs.reduction(x, out, request), source.device)
     )
     return compiled
 
@@ -103,12 +104,12 @@ def _numpy_dtype(name: str) -> np.dtype[Any]:
 
 
 def _run_on_gpu(
-    compiled: program.Program, source: Foreign, target: Foreign | None, result: View
+    compiled: backends.Program, source: Foreign, target: Foreign | None, result: View
 ) -> Any:
     """Launch on the producer's stream, which orders the kernel with its work before and after."""
-    driver = program.cuda_driver()
+    driver = backends.cuda_driver()
     stream = source.stream or (target and target.stream) or driver.LEGACY_STREAM
-    with program.gpu(source.device).current():
+    with backends.gpu(source.device).current():
         if target is None:
             target = describe(_empty_like(source, result.shape, result.dtype), "out")
         scratch = target
@@ -133,7 +134,7 @@ def _is_cupy(array: Any) -> bool:
 def _empty_like(source: Foreign, shape: tuple[int, ...], dtype: str) -> Any:
     if _is_cupy(source.array):
         return sys.modules["cupy"].empty(shape, _numpy_dtype(dtype))
-    private.load_numba_cuda()
+    torch_internals.load_numba_cuda()
     from numba import cuda
 
     # An unknown producer's stream may be destroyed before the result is read.
@@ -149,4 +150,4 @@ def _keeper() -> ThreadPoolExecutor:
 
 def _hold(event: Any, owners: object) -> None:
     """An interface keeps nothing alive, so `owners` are held here until the kernel has run."""
-    program.cuda_driver().await_event(event)
+    backends.cuda_driver().await_event(event)

@@ -7,8 +7,8 @@ from llvmlite import ir
 from numba import cuda, types
 from numba.cuda.extending import intrinsic
 
-from ..arithmetic import Arithmetic, Function
-from ..layout import ITEMSIZE
+from ...core.jobs import ITEMSIZE
+from ...numerics.arithmetic import Arithmetic, Function
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _REGISTER = {"i16": "h", "i32": "r", "i64": "l", "float": "f"}

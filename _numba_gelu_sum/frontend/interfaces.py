@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..core.jobs import ITEMSIZE, View, dense_strides
 from .arguments import NAMES, dtype_name
-from .layout import ITEMSIZE, View, dense_strides
 
 
 def tensor_view(x: torch.Tensor, argument: str = "x") -> View:

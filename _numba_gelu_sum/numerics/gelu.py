@@ -12,9 +12,9 @@ has underflowed to exactly 0, which gives the limits at both infinities.
 import math
 from typing import Any
 
+from ..core.jobs import ITEMSIZE
 from .arithmetic import Arithmetic, Function
 from .coefficients import FITS, MILLS, MILLS_PIVOT
-from .layout import ITEMSIZE
 
 _PRECISION = {2: "half", 4: "single", 8: "double"}
 _FAR = 40.0  # both tails are 0 here, even in float64

@@ -1,0 +1,1 @@
+"""Operands, jobs and programs, in plain integers. Imports neither PyTorch nor Numba."""

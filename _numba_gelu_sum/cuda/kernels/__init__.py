@@ -1,0 +1,1 @@
+"""The tuned GPU kernels, each built for one `Variant`."""

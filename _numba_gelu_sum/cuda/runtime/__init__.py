@@ -1,0 +1,1 @@
+"""Compiles, loads and launches the GPU kernels."""

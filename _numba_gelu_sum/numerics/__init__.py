@@ -1,0 +1,1 @@
+"""The formulas and their coefficients, once for both devices."""
