@@ -6,21 +6,22 @@
 torch.Size([14, 40])
 """
 
+import math
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, SupportsIndex
+from typing import Any, SupportsIndex
 
 import torch
+from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 from torch.overrides import handle_torch_function
 
 from _numba_gelu_sum import explain as _explain
 from _numba_gelu_sum.frontend import arguments as _arguments
-from _numba_gelu_sum.frontend import torch_internals as _private
-from _numba_gelu_sum.frontend.routes import reduce as _reduce
-
-if TYPE_CHECKING:
-    from _numba_gelu_sum.cuda.kernels.plain import gelu_sum_kernel
+from _numba_gelu_sum.frontend import routes as _routes
+from _numba_gelu_sum.frontend.backends import plain_kernel
+from _numba_gelu_sum.frontend.plain_input import check_plain_input
+from _numba_gelu_sum.frontend.torch_internals import never_traced
 
 __version__ = "0.1.0"
 __all__ = [
@@ -31,9 +32,60 @@ __all__ = [
     "gelu_mean",
     "gelu_sum",
     "gelu_sum_kernel",
+    "gelu_sum_plain",
 ]
 
 _Dim = SupportsIndex | Sequence[SupportsIndex] | None
+cuda: Any  # these two appear when `load_kernel` is first called
+gelu_sum_kernel: Any
+
+
+@plain_kernel  # runs it once, and lets `gelu_sum` launch the same kernel for small inputs
+def load_kernel() -> Any:
+    """Defined on first use: importing numba.cuda is slow, and a CPU user may not have it."""
+    global cuda, gelu_sum_kernel
+    from numba import cuda
+
+    @cuda.jit
+    def gelu_sum_kernel(x: Any, out: Any) -> None:
+        """out[b, d] = sum over r of gelu(x[r, b, d]), with one thread for each (b, d).
+
+        Launch it as `gelu_sum_kernel[blocks, threads](x, out)` with at least B * D threads, on
+        float32 or float64 device arrays. It keeps the library's accuracy for R up to 32.
+        """
+        R, B, D = x.shape
+        thread = cuda.grid(1)
+        if thread >= B * D:
+            return
+        b, d = thread // D, thread % D  # neighbouring threads read neighbouring elements
+
+        real = x.dtype.type  # a bare literal would turn float32 arithmetic into float64
+        total = real(0)
+        for r in range(R):
+            value = x[r, b, d]
+            z = value * real(math.sqrt(0.5))
+            if value < real(-3):  # 1 + erf would lose its digits here
+                if value != real(-math.inf):  # gelu(-inf) is 0, but -inf * 0 is NaN
+                    total += value * (real(0.5) * math.erfc(-z))
+            else:
+                total += value * (real(0.5) * (real(1) + math.erf(z)))
+        out[b, d] = total
+
+    return gelu_sum_kernel
+
+
+@never_traced
+def gelu_sum_plain(x: torch.Tensor) -> torch.Tensor:
+    """`F.gelu(x).sum(0)` by the kernel above, for a 3-D float32 or float64 CUDA tensor."""
+    check_plain_input(x)
+    kernel, out = load_kernel(), x.new_empty(x.shape[1:])
+    blocks = max(128, math.ceil(out.numel() / 128))  # Numba warns of a smaller grid
+    with cuda.gpus[x.device.index]:
+        stream = cuda.external_stream(torch.cuda.current_stream(x.device).cuda_stream)
+        # as_cuda_array reads __cuda_array_interface__, so the kernel uses the tensors' own memory.
+        arrays = [cuda.as_cuda_array(tensor, sync=False) for tensor in (x.detach(), out)]
+        kernel[blocks, 128, stream](*arrays)
+    return out
 
 
 def gelu_sum(
@@ -66,7 +118,8 @@ def gelu_sum(
     if type(x) is not torch.Tensor and isinstance(x, Proxy):  # torch.fx records the call whole
         options = {"approximate": approximate, "dtype": dtype, "out": out}
         return handle_torch_function(gelu_sum, (x,), x, dim, keepdim, **options)
-    return _reduce(x, dim, keepdim, False, approximate, dtype, out)
+    route = _routes.traced if is_dynamo_compiling() else _routes.eager
+    return route(x, dim, keepdim, False, approximate, dtype, out)
 
 
 def gelu_mean(
@@ -86,14 +139,15 @@ def gelu_mean(
     if type(x) is not torch.Tensor and isinstance(x, Proxy):
         options = {"approximate": approximate, "dtype": dtype, "out": out}
         return handle_torch_function(gelu_mean, (x,), x, dim, keepdim, **options)
-    return _reduce(x, dim, keepdim, True, approximate, dtype, out)
+    route = _routes.traced if is_dynamo_compiling() else _routes.eager
+    return route(x, dim, keepdim, True, approximate, dtype, out)
 
 
 class _GeluReduction(torch.nn.Module):
     def __init__(self, dim: _Dim = 0, keepdim: bool = False, *, approximate: str = "none") -> None:
         super().__init__()
         _arguments.check_options(keepdim, approximate)
-        axes = tuple(_arguments.integers(dim))
+        axes = _arguments.integers(dim)
         self.dim = None if dim is None else axes if isinstance(dim, Sequence) else axes[0]
         self.keepdim = keepdim
         self.approximate = approximate
@@ -148,12 +202,8 @@ def explain(x: Any, dim: _Dim = 0) -> str:
 
 
 def __getattr__(name: str) -> Any:
-    # Importing numba.cuda takes half a second, and a CPU user may not have it.
     if name == "gelu_sum_kernel":
-        _private.load_numba_cuda()
-        from _numba_gelu_sum.cuda.kernels.plain import gelu_sum_kernel
-
-        return gelu_sum_kernel
+        return load_kernel()
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

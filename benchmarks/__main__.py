@@ -19,10 +19,10 @@ from torch import Tensor
 from tqdm import tqdm
 
 from _numba_gelu_sum import reference
-from _numba_gelu_sum.core.jobs import ceil_div
+from _numba_gelu_sum.core.operands import ceil_div
 from numba_gelu_sum import explain, gelu_sum
 
-from . import timing
+from . import routes, timing
 from .cases import Case, cpu_cases, gpu_cases
 
 Piece = tuple[Tensor, ...]
@@ -163,7 +163,7 @@ def main() -> None:
     parser.add_argument(
         "--groups",
         nargs="+",
-        help="small forward training medium forms awkward random scaling start",
+        help="small routes forward training medium forms awkward random scaling start",
     )
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     parser.add_argument("--seed", type=int, default=0, help="of the random cases")
@@ -179,6 +179,11 @@ def main() -> None:
     if not options.groups or "start" in options.groups:
         report["first_calls"] = first_calls(device)
     try:
+        if not options.groups or "routes" in options.groups:
+            report["routes"] = []
+            for row in routes.measure(device, options.seed, not options.no_compile):
+                report["routes"].append(row)
+                print("{route}: ours {ours:.1f}  eager {eager:.1f} us".format(**row), flush=True)
         for case in tqdm(cases, unit="case", mininterval=1):
             row = run_case(case, device, copy_rate, not options.no_compile)
             report["cases"].append(row)

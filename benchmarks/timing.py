@@ -11,7 +11,9 @@ Call = Callable[[], object]
 _MOST_CALLS = 200  # a GPU's queue holds about a thousand launches before the host must wait
 
 
-def measure(calls: Mapping[str, Call], device: str, rounds: int = 7) -> dict[str, dict[str, float]]:
+def measure(
+    calls: Mapping[str, Call], device: str, rounds: int = 7, device_time: bool = True
+) -> dict[str, dict[str, float]]:
     """Median microseconds a call: `wall`, and on a GPU also `host` and `device`."""
     on_gpu = device == "cuda"
     budget = 0.005 if on_gpu else 0.05
@@ -24,7 +26,7 @@ def measure(calls: Mapping[str, Call], device: str, rounds: int = 7) -> dict[str
     for _, (name, call) in itertools.product(range(rounds), calls.items()):
         host, wall = _wall(call, repeats[name], on_gpu)
         sample = {"wall": wall}
-        if on_gpu:
+        if on_gpu and device_time:
             sample |= {"host": host, "device": _device(call, min(repeats[name], 50), host)}
         samples[name].append(sample)
     return {

@@ -8,9 +8,10 @@ import torch
 from hypothesis import strategies as st
 
 from _numba_gelu_sum import reference
-from _numba_gelu_sum.core import jobs
+from _numba_gelu_sum.core import operands, passes
+from _numba_gelu_sum.cpu import plan as cpu_plan
 from _numba_gelu_sum.cuda import plan
-from _numba_gelu_sum.frontend import arguments, interfaces, plan_cache, tensors
+from _numba_gelu_sum.frontend import arguments, interfaces, plan_cache
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
 
@@ -97,27 +98,45 @@ def strided_tensor(shape, strides, offset, dtype, device):
 @contextlib.contextmanager
 def planned_as_large(large=True):
     """Give inputs small enough to test in numbers the thread shapes of large ones."""
-    with (
-        mock.patch.object(plan.sweep, "_SMALL", 0 if large else plan.sweep._SMALL),
-        mock.patch.dict(tensors.plans, clear=True),
-        mock.patch.dict(plan_cache.known, clear=True),
-    ):
+    plan_cache.clear()
+    with mock.patch.object(plan.sweep, "_SMALL", 0 if large else plan.sweep._SMALL):
         yield
+    plan_cache.clear()
 
 
-def gpu_plan(shape, dim, dtype="float32", form="none", multiprocessors=132):
-    """The launches for a contiguous array, which need not exist."""
-    request = arguments.request(len(shape), dim, False, False, form)
-    out = jobs.dense_view(jobs.result_shape(shape, request.dims, False), dtype)
-    job = jobs.reduction(jobs.dense_view(shape, dtype), out, request)
-    return job, plan.plan_reduction(job, multiprocessors)
+def views_of(**tensors):
+    return {name: interfaces.describe_tensor(tensor, name)[1] for name, tensor in tensors.items()}
+
+
+def forward_job(x, dim, form="none", dtype=None):
+    """`x` is a view."""
+    request = arguments.request(len(x.shape), dim, False, False, form)
+    shape = operands.result_shape(x.shape, request.dims, False)
+    out = operands.dense_view("out", dtype or x.dtype, shape)
+    (job,) = passes.forward({"x": x, "out": out}, request)
+    return job
+
+
+def gpu_plan(shape, dim, dtype="float32", form="none", multiprocessors=132, target=None):
+    """The job and the launches for a contiguous array, which need not exist."""
+    job = forward_job(operands.dense_view("x", dtype, shape), dim, form, target)
+    return job, plan.plan(job, multiprocessors)
+
+
+def backward_job(dtype):
+    shapes = {"x": (4, 64), "out": (4, 64), "incoming": (64,)}
+    views = {name: operands.dense_view(name, dtype, shape) for name, shape in shapes.items()}
+    (job,) = passes.backward(views, passes.Request((0,), False, 1, "none"))
+    return job
+
+
+def cpu_variant(kernel, dtype):
+    job = backward_job(dtype) if kernel == "backward" else gpu_plan((4, 64), 0, dtype)[0]
+    return cpu_plan.plan(job)[0].variant
 
 
 def gpu_launches(x, dim, form="none"):
-    request = arguments.request(x.dim(), dim, False, False, form)
-    view = interfaces.tensor_view(x)
-    out = jobs.dense_view(jobs.result_shape(view.shape, request.dims, False), view.dtype)
-    return plan.plan_reduction(jobs.reduction(view, out, request), 132)
+    return plan.plan(forward_job(views_of(x=x)["x"], dim, form), 132)
 
 
 def assert_right(result, x, dim=0, keepdim=False, **options):

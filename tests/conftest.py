@@ -1,8 +1,11 @@
+import importlib
 import os
+import pkgutil
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -19,6 +22,27 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def import_without(missing):
+    """Import the library as if PyTorch lacked each private name for which `missing` is true."""
+    assert "numba_gelu_sum" not in sys.modules
+    resolve = pkgutil.resolve_name
+
+    def resolve_unless_missing(name):
+        return resolve(f"{name}_is_gone" if name.startswith("torch") and missing(name) else name)
+
+    with mock.patch.object(pkgutil, "resolve_name", resolve_unless_missing):
+        return importlib.import_module("numba_gelu_sum")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--without-private-names", action="store_true", help="test the fallbacks")
+
+
+def pytest_configure(config):
+    if config.getoption("--without-private-names"):
+        import_without(lambda name: True)
 
 
 def pytest_runtest_setup(item):

@@ -6,6 +6,7 @@ Every access is checked for alignment and bounds, and every 32-bit cast for over
 
 import ctypes
 import functools
+import struct
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -14,11 +15,14 @@ from unittest import mock
 import numba
 import numpy as np
 import torch
+from cases import views_of
 
-from _numba_gelu_sum.core import jobs
+from _numba_gelu_sum.core import operands, passes, program
+from _numba_gelu_sum.core.operands import ITEMSIZE
 from _numba_gelu_sum.cuda import plan
 from _numba_gelu_sum.cuda.kernels import backward, blocks, sweep, tiles
-from _numba_gelu_sum.frontend import arguments, interfaces
+from _numba_gelu_sum.cuda.runtime import parameters
+from _numba_gelu_sum.frontend import arguments
 from _numba_gelu_sum.numerics.arithmetic import WORD, Arithmetic
 
 _thread = threading.local()
@@ -72,7 +76,7 @@ def _integer(bits):
 
 
 def _locate(index, axes):
-    bits, offsets = _thread.bits, [0, 0]
+    bits, offsets = _thread.bits, [0] * (len(axes[0]) - 3)
     for a, (size, magic, shift, *strides) in enumerate(axes):
         position = index
         if a < len(axes) - 1:
@@ -95,7 +99,7 @@ def _shared(address, length):
 
 
 def _registers(dtype, width):
-    length = width * jobs.ITEMSIZE[dtype]
+    length = width * ITEMSIZE[dtype]
     return length, np.int16 if length == 2 else blocks.register_type(dtype)
 
 
@@ -121,7 +125,7 @@ def _storer(dtype, width):
 
 def _shared_access(dtype):
     def element(address):
-        return _shared(address, jobs.ITEMSIZE[dtype]).view(WORD[dtype])
+        return _shared(address, ITEMSIZE[dtype]).view(WORD[dtype])
 
     def write(address, word):
         element(address)[0] = np.int64(word).astype(WORD[dtype])
@@ -153,17 +157,22 @@ class _Cuda:
         return getattr(_thread, name)
 
 
-def _python(argument):
-    if isinstance(argument, tuple):
-        return tuple(map(_python, argument))
-    return int(argument) if isinstance(argument, np.integer) else argument
+def _unpacked(launch):
+    """The arguments, read back from the bytes that a GPU would get."""
+    dtypes = parameters.parameter_types(launch)
+    packed = parameters.Parameters(launch).pack(launch)
+    values = iter(struct.unpack(parameters._codes(dtypes), packed))
+
+    def take(dtype):
+        if isinstance(dtype, tuple):
+            return tuple(map(take, dtype))
+        return np.dtype(dtype).type(next(values)) if "float" in dtype else next(values)
+
+    return launch.arguments._make(take(dtypes)[1])
 
 
-def _run(launch, *pointers):
-    values = list(_python(launch.arguments))
-    offsets = (launch.x_offset, launch.out_offset, 0)
-    for slot, pointer, offset in zip(launch.pointer_slots, pointers, offsets, strict=False):
-        values[slot] = pointer + offset
+def _run(launch, stream, addresses):
+    values = tuple(addresses), _unpacked(launch)
     module = {"tiles": tiles, "backward": backward}.get(launch.variant.family, sweep)
     threads = [SimpleNamespace(x=x, y=y) for y, x in np.ndindex(launch.block[::-1])]
 
@@ -201,33 +210,41 @@ def _run(launch, *pointers):
             assert not barrier.broken, "not every thread reached a barrier"
 
 
-def _allow(*tensors):
-    views = [interfaces.tensor_view(tensor) for tensor in tensors]
-    _regions.clear()
-    for pointer, shape, strides, dtype in views:
-        span = sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
-        _regions.append((pointer, pointer + span + jobs.ITEMSIZE[dtype]))
-    return views
+class _Backend:
+    def __init__(self):
+        self.launches = []
+
+    def plan(self, job):
+        with mock.patch.object(plan.plain, "_MOST_TERMS", -1):  # Numba's simulator tests that one
+            return plan.plan(job, 4)
+
+    def load(self, launch):
+        self.launches.append(launch)
+        return functools.partial(_run, launch)
+
+
+def _emulate(jobs_of, request, **tensors):
+    backend, views = _Backend(), views_of(**tensors)
+    compiled = program.build(backend, jobs_of(views, request), views)
+    scratch = torch.full((compiled.scratch_bytes,), 0xFF, dtype=torch.uint8)
+    addresses = [tensor.data_ptr() for tensor in (*tensors.values(), scratch)]
+    lengths = [*(operands.extent(view)[1] for view in views.values()), len(scratch)]
+    _regions[:] = [
+        (start, start + length) for start, length in zip(addresses, lengths, strict=True)
+    ]
+    compiled.run(0, addresses if compiled.scratch_bytes else addresses[:-1])
+    return backend.launches
 
 
 def reduce(x, dim, mean=False, form="none", out=None):
     """The result, and the launches that made it."""
     request = arguments.request(x.dim(), dim, False, mean, form)
     if out is None:
-        out = x.new_full(jobs.result_shape(x.shape, request.dims, False), torch.nan)
-    scratch = torch.full((1 << 16,), torch.nan, dtype=torch.float64)
-    job = jobs.reduction(*_allow(x, out, scratch)[:2], request)
-    with mock.patch.object(plan, "_PLAIN_TERMS", -1):  # Numba's simulator tests that kernel
-        launches = plan.plan_reduction(job, 4)
-    stops = [x, scratch, out] if len(launches) == 2 else [x, out]
-    for launch, source, target in zip(launches, stops, stops[1:], strict=False):
-        _run(launch, source.data_ptr(), target.data_ptr())
-    return out, launches
+        out = x.new_full(operands.result_shape(x.shape, request.dims, False), torch.nan)
+    return out, _emulate(passes.forward, request, x=x, out=out)
 
 
 def gradient(incoming, x, dim, mean=False, form="none"):
     out = torch.full_like(x, torch.nan)
     request = arguments.request(x.dim(), dim, False, mean, form)
-    launch = plan.plan_gradient(jobs.gradient(*_allow(x, incoming, out), request))
-    _run(launch, x.data_ptr(), out.data_ptr(), incoming.data_ptr())
-    return out, launch
+    return out, _emulate(passes.backward, request, x=x, out=out, incoming=incoming)

@@ -5,9 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from cases import cpu_variant
 
 from _numba_gelu_sum.core import disk_cache
-from _numba_gelu_sum.cpu import compiler, plan
+from _numba_gelu_sum.cpu import compiler
 
 CALL = """
     import sys, torch
@@ -62,9 +63,10 @@ def test_a_change_of_source_or_versions_misses(folder, monkeypatch, change):
     assert disk_cache.fetch("key", lambda: b"new") == b"new"
 
 
-def test_an_edit_to_any_source_file_is_seen(monkeypatch):
+@pytest.mark.parametrize("name", ["blocks.py", "numba_gelu_sum.py"])
+def test_an_edit_to_any_source_file_is_seen(monkeypatch, name):
     before, read = disk_cache._hash_sources(), Path.read_bytes
-    monkeypatch.setattr(Path, "read_bytes", lambda p: read(p) + b"#" * (p.name == "blocks.py"))
+    monkeypatch.setattr(Path, "read_bytes", lambda p: read(p) + b"#" * (p.name == name))
     assert disk_cache._hash_sources() != before
 
 
@@ -74,7 +76,7 @@ def test_the_processor_is_part_of_the_key(monkeypatch):
     monkeypatch.setattr(
         disk_cache, "fetch", lambda key, build: keys.append(key) or fetch(key, build)
     )
-    compiler._link(plan.Variant("reduce", "float32", "float32", "none"))
+    compiler._link(cpu_variant("reduce", "float32"))
     assert repr(compiler._processor()) in repr(keys)
 
 

@@ -4,9 +4,9 @@ import re
 
 import pytest
 import torch
-from cases import FAMILIES, gpu_launches, gpu_plan, planned_as_large
+from cases import FAMILIES, backward_job, gpu_launches, gpu_plan, planned_as_large
 
-from _numba_gelu_sum.core import jobs
+import numba_gelu_sum
 from _numba_gelu_sum.cuda import plan
 
 pytest.importorskip("numba_cuda", reason="needs numba-cuda")
@@ -16,20 +16,23 @@ FIRST_OF_EACH = list({case.family: case for case in reversed(FAMILIES)}.values()
 
 
 def backward_launch(dtype):
-    x, incoming = (jobs.dense_view(shape, dtype) for shape in ((4, 64), (64,)))
-    return plan.plan_gradient(jobs.gradient(x, incoming, x, jobs.Request((0,), False, 1, "none")))
+    return plan.plan(backward_job(dtype), 132)[0]
+
+
+def ptx_of(planned, capability):
+    return compiler.ptx(planned, capability, numba_gelu_sum.load_kernel)
 
 
 def compiled(planned, capability):
     """The PTX, once it is known to assemble and to take the arguments as they are packed."""
-    text = compiler.ptx(planned, capability)
-    assert compiler._assemble(text, capability).startswith(b"\x7fELF")
+    text = ptx_of(planned, capability)
+    assert compiler.assemble(text, capability).startswith(b"\x7fELF")
     entry = text[text.index(".entry") :]
     offset = 0
     for bits in re.findall(r"\.param \.[usfb](\d+)", entry[: entry.index(")")]):
         size = int(bits) // 8
         offset += -offset % size + size
-    assert offset == len(launch.pack_arguments(planned))
+    assert offset == len(launch.parameters_of(planned).pack(planned))
     return text
 
 
@@ -59,8 +62,8 @@ def test_plain_kernel_and_second_pass_stay_in_float32(capability):
 @pytest.mark.parametrize("target", ["float16", "bfloat16", "float64"])
 @pytest.mark.parametrize("source", ["float16", "float64"])
 def test_other_result_dtypes_compile(source, target):
-    job = gpu_plan((16, 64), 0, source)[0]._replace(target=target)
-    assert "st.global" in compiled(plan.plan_reduction(job, 132)[0], (9, 0))
+    (planned,) = gpu_plan((16, 64), 0, source, target=target)[1]
+    assert "st.global" in compiled(planned, (9, 0))
 
 
 @pytest.mark.parametrize("form", ["none", "tanh"])

@@ -53,7 +53,7 @@ def test_a_split_whose_last_parts_are_short(shape, dim, monkeypatch):
     monkeypatch.setattr(plan.sweep, "_RESIDENT", 128)
     x = torch.empty(shape).random_(8, 100)
     result, (first, _) = emulator.reduce(x, dim)
-    long_parts = first.arguments[7]
+    long_parts = first.arguments.long_parts
     assert long_parts < first.parts
     assert torch.equal(result, x.sum(dim))
 
@@ -66,7 +66,7 @@ def test_columns_into_a_strided_out():
 @pytest.mark.parametrize("case", FAMILIES[:5:4] + FAMILIES[9::4], ids=str)
 @planned_as_large()
 def test_wide_indices(case, monkeypatch):
-    monkeypatch.setattr(plan.common, "_INT32_LIMIT", 0)
+    monkeypatch.setattr(plan.launches, "_INT32_LIMIT", 0)
     x = case.tensor(torch.float32, "cpu")
     result, launches = emulator.reduce(x, case.dim)
     assert launches[0].variant.index_bits == 64

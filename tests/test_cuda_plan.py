@@ -8,10 +8,10 @@ from cases import FAMILIES, TAPERED, gpu_launches, gpu_plan
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from _numba_gelu_sum.core import jobs
+from _numba_gelu_sum.core.jobs import OUT
+from _numba_gelu_sum.core.operands import ITEMSIZE
 from _numba_gelu_sum.cpu import plan as cpu_plan
-from _numba_gelu_sum.cuda import plan
-from _numba_gelu_sum.frontend import backends
+from _numba_gelu_sum.cuda.runtime import parameters
 
 
 def test_the_small_job_gets_the_plain_kernel():
@@ -30,7 +30,7 @@ def test_the_shared_cases_reach_their_families(case, dtype):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_tapered_case_ends_in_short_parts(dtype):
     first, _ = gpu_plan(TAPERED.shape, TAPERED.dim, dtype)[1]
-    long_parts = first.arguments[7]
+    long_parts = first.arguments.long_parts
     assert 0 < long_parts < first.parts
 
 
@@ -44,8 +44,8 @@ def test_a_small_input_is_spread_thin_in_one_launch(shape):
 @pytest.mark.parametrize("case", FAMILIES[-3:], ids=str)
 def test_a_transposed_result_is_walked_in_patches(case):
     (launch,) = gpu_launches(case.tensor(torch.float32, "cpu"), case.dim)
-    along_x, along_result, _ = launch.arguments[3]
-    assert 1 < along_x[0] <= 8 and along_result[-1] == 4
+    along_x, along_result, _ = launch.arguments.kept
+    assert 1 < along_x.size <= 8 and along_result.strides[OUT] == 4
 
 
 def test_a_new_size_needs_no_new_kernel():
@@ -63,7 +63,7 @@ def test_indices_widen_past_int32():
 @given(
     st.lists(st.integers(0, 33).flatmap(lambda e: st.integers(1, 1 << e)), min_size=1, max_size=4),
     st.sets(st.integers(0, 3), min_size=1),
-    st.sampled_from(list(jobs.ITEMSIZE)),
+    st.sampled_from(["float16", "bfloat16", "float32", "float64"]),
     st.sampled_from([1, 20, 132]),
 )
 def test_plans_keep_the_hardware_limits_and_the_memory_promise(sizes, dims, dtype, multiprocessors):
@@ -71,9 +71,9 @@ def test_plans_keep_the_hardware_limits_and_the_memory_promise(sizes, dims, dtyp
         sizes = sizes[1:]
     dim = sorted({d % len(sizes) for d in dims})
     job, launches = gpu_plan(tuple(sizes), dim, dtype, multiprocessors=multiprocessors)
-    x_bytes = math.prod(sizes) * jobs.ITEMSIZE[dtype]
-    for planned in (launches, cpu_plan.plan_reduction(job)):  # the CPU makes the same promise
-        assert backends.scratch_bytes(job, planned) <= max(8 << 20, x_bytes // 100)
+    x_bytes = math.prod(sizes) * ITEMSIZE[dtype]
+    for planned in (launches, cpu_plan.plan(job)):  # the CPU makes the same promise
+        assert planned[0].partial_bytes <= max(8 << 20, x_bytes // 100)
     for launch in launches:
         assert 0 < launch.grid[0] < 1 << 31 and 0 < launch.grid[1] < 1 << 16
         assert 0 < math.prod(launch.block) <= 512
@@ -87,6 +87,6 @@ def test_plans_keep_the_hardware_limits_and_the_memory_promise(sizes, dims, dtyp
 )
 def test_division_by_multiplication_is_exact(drawn):
     n, size, bits = drawn
-    ((_, magic, shift, _, _),) = plan.common.pack([jobs.Axis(size, 0)], bits)
+    _, magic, shift = parameters.division_by(size, bits)
     for value in (n, n // size * size, max(n // size * size - 1, 0)):
         assert 2 * value * (int(magic) % (1 << bits)) >> bits >> int(shift) == value // size

@@ -9,7 +9,7 @@ import pytest
 import torch
 from cases import assert_right
 
-from numba_gelu_sum import explain, gelu_mean, gelu_sum
+from numba_gelu_sum import explain, gelu_mean, gelu_sum, load_kernel
 
 pytestmark = pytest.mark.gpu
 A = [[8, 9, 10], [11, 12, 13]]
@@ -18,6 +18,14 @@ A = [[8, 9, 10], [11, 12, 13]]
 @pytest.fixture
 def cupy():
     return pytest.importorskip("cupy", reason="needs CuPy")
+
+
+@pytest.fixture
+def cuda():
+    load_kernel()  # numba-cuda cannot compile under NumPy 2.5 unless the library loads it
+    from numba import cuda
+
+    return cuda
 
 
 class Producer:
@@ -77,9 +85,7 @@ def test_out_on_a_stream_of_its_own(cupy):
         assert out.tolist() == [19, 21, 23]
 
 
-def test_numba_device_arrays():
-    from numba import cuda
-
+def test_numba_device_arrays(cuda):
     for stream in (0, cuda.stream(), cuda.per_thread_default_stream()):
         result = gelu_sum(cuda.to_device(np.array(A, "f4"), stream))
         assert cuda.is_cuda_array(result) and result.copy_to_host().tolist() == [19, 21, 23]
@@ -117,3 +123,61 @@ def test_a_producer_lives_until_the_kernel_has_run_and_no_longer():
     while alive() is not None and time.monotonic() < deadline:
         gc.collect()
     assert alive() is None and out.owner.tolist() == [19, 21, 23]
+
+
+@pytest.mark.parametrize("kind", ["managed_array", "mapped_array"])
+@pytest.mark.parametrize("own_stream", [False, True])
+def test_numba_arrays_that_the_host_can_read_wait_for_their_stream(cuda, kind, own_stream):
+    stream = cuda.stream() if own_stream else 0
+    x, out = (getattr(cuda, kind)(shape, "f4", stream=stream) for shape in ((64, 512), 512))
+
+    @cuda.jit
+    def fill(array, value):
+        for i in range(cuda.threadIdx.x, array.size, cuda.blockDim.x):
+            array.flat[i] = value
+
+    def fill_late(array, value):
+        fill[128, 32, stream](array, 0)
+        cuda.synchronize()
+        torch.cuda._sleep(500_000_000) if stream == 0 else sleep_on(int(stream))
+        fill[128, 32, stream](array, value)
+
+    for view in (x, x[:, ::2]):
+        gelu_sum(view), fill_late(x, 8)
+        result = gelu_sum(view)
+        assert type(result) is np.ndarray and (result == 512).all()
+    fill_late(out, -1)
+    gelu_sum(np.array(x), out=out)
+    cuda.synchronize()
+    assert (np.array(out) == 512).all()
+
+
+def test_a_broadcast_numba_array(cuda):
+    row = cuda.to_device(np.full(8, 8, "f4"))
+    x = cuda.devicearray.DeviceNDArray((4096, 8), (0, 4), row.dtype, gpu_data=row.gpu_data)
+    assert gelu_sum(x).copy_to_host().tolist() == [32768] * 8
+    with pytest.raises(ValueError, match="overlap itself"):
+        gelu_sum(cuda.device_array((2, 4096, 8), "f4"), out=x)
+
+
+def test_only_numba_may_name_stream_0(cuda):
+    x = cuda.to_device(np.array(A, "f4"), cuda.default_stream())
+    assert gelu_sum(x).copy_to_host().tolist() == [19, 21, 23]
+    with pytest.raises(ValueError, match="stream"):
+        gelu_sum(Producer(x, stream=0))
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_captured_graph_owns_its_scratch(cupy, wrapped):
+    x, out = cupy.full((400_000, 8), 8, "float32"), cupy.zeros(8, "float32")
+    assert "second pass" in explain(x)
+    gelu_sum(x, out=out), out.fill(0), cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        arrays = [Producer(array) if wrapped else array for array in (x, out)]
+        stream.begin_capture()
+        gelu_sum(arrays[0], out=arrays[1])
+        graph = stream.end_capture()
+        bystanders = [cupy.full(1 << n, 7, "float32") for n in range(5, 18) for _ in range(3)]
+        graph.launch(), graph.launch()
+        assert out.tolist() == [3_200_000] * 8
+        assert all((array == 7).all() for array in bystanders)

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from _numba_gelu_sum.frontend import tensors
+from _numba_gelu_sum.frontend import plan_cache
 from numba_gelu_sum import gelu_sum
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
@@ -105,6 +105,29 @@ def test_forked_workers(python, parent_runs_it):
     assert python(script) == str([{4096.0}] * 4)
 
 
+@pytest.mark.parametrize("first_call", [False, True])
+def test_a_thread_that_outlives_the_main_one(python, device, first_call):
+    script = f"""
+        import threading, numpy as np
+        from numba_gelu_sum import gelu_sum, load_kernel
+
+        x = np.full((512, 8192), 8, "f4")
+        if "{device}" == "cuda":
+            load_kernel()
+            from numba import cuda
+            x = cuda.to_device(x)
+        if not {first_call}:
+            gelu_sum(x)
+
+        def work():
+            threading.main_thread().join()
+            print(gelu_sum(x)[0])
+
+        threading.Thread(target=work).start()
+    """
+    assert python(script) == "4096.0"
+
+
 def test_a_call_at_exit(python):
     script = """
         import atexit, torch
@@ -134,4 +157,4 @@ def test_memory_stays_bounded_over_many_calls_and_shapes(device):
     storage = torch.full((20_000,), 8.0, device=device)
     before, after = run(range(1, 2500), 1), run(range(2500, 7500), 20)
     assert after[0] - before[0] < 16 << 20 and after[1] <= before[1] + (1 << 20)
-    assert len(tensors.plans) <= tensors._MOST_PLANS
+    assert sum(map(len, plan_cache.plans.values())) <= plan_cache.MOST_PLANS

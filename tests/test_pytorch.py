@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,8 +16,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from _numba_gelu_sum.frontend import operators, routes
-from numba_gelu_sum import GeluMean, GeluSum, ModelNew, gelu_mean, gelu_sum
+from _numba_gelu_sum.frontend import arguments, operators, routes
+from numba_gelu_sum import GeluMean, GeluSum, ModelNew, explain, gelu_mean, gelu_sum
 
 
 @pytest.fixture(autouse=True)
@@ -81,6 +82,43 @@ def test_a_dim_that_changes_between_compiled_calls(integer, dynamic):
         assert_right(compiled(x, integer(dim)), x, dim)
     for first, second in ((0, 1), (2, 1), (-1, 0)):
         assert_right(compiled(x, (integer(first), second)), x, (first, second))
+
+
+def test_dynamo_keeps_out_of_the_library_after_it_gives_up_on_a_call(python, device, tmp_path):
+    """With an empty cache, so that it could stumble into Numba too."""
+    script = f"""
+        import pytest, torch
+        from numba_gelu_sum import gelu_sum
+
+        x = torch.full((2, 3), 8.0, device="{device}", requires_grad=True)
+        compiled = torch.compile(lambda x, d: gelu_sum(x, d), backend="eager")
+        with pytest.raises(IndexError):
+            compiled(x, 7)
+        torch.compile(lambda x: compiled(x, 0).sum().backward(), backend="eager")(x)
+        print(compiled(x, 0).tolist(), x.grad[0].tolist())
+    """
+    printed = python(script, NUMBA_GELU_SUM_CACHE_DIR=str(tmp_path))
+    assert printed == "[16.0, 16.0, 16.0] [1.0, 1.0, 1.0]"
+
+
+def test_dynamo_compiles_no_frame_below_an_entry_point(device):
+    compiled_files = set()
+
+    def backend(graph, inputs):
+        compiled_files.add(torch._guards.TracingContext.get().traced_code[0].co_filename)
+        return graph
+
+    @torch.compiler.disable(recursive=False)  # as when Dynamo has given up on a function
+    def step(x, y):
+        explain(x)
+        operators.gelu_reduce(x, 1, [0], False, "none", x.dtype).sum().backward()
+        return gelu_sum(y.cpu().numpy()), gelu_sum(y, out=torch.empty_like(y[0]))
+
+    x = torch.full((2, 1237), 8.0, device=device, requires_grad=True)
+    results = torch.compile(lambda x: step(x, x.detach()), backend=backend)(x)
+    assert all((result == 16).all() for result in results) and (x.grad == 1).all()
+    inside = {Path(name).name for name in compiled_files if "_numba_gelu_sum" in name}
+    assert compiled_files and inside <= {"operators.py"}  # autograd's node, as the operator
 
 
 def test_compile_with_out(a):
@@ -164,6 +202,24 @@ def test_modes_see_forward_and_backward(a):
         assert gelu_sum(a).tolist() == [19, 21, 23]
 
 
+def test_function_modes_see_the_operator_and_are_left_as_found(a):
+    seen = []
+
+    class Log(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **(kwargs or {}))
+
+    with torch.device("meta"):
+        assert gelu_sum(a).device == a.device
+        with pytest.raises(IndexError):
+            gelu_sum(a, 7)
+        assert torch.empty(1).is_meta
+        with Log():
+            assert gelu_sum(a).tolist() == [19, 21, 23]
+    assert operators.gelu_reduce in seen
+
+
 def test_subclasses(a):
     class Tagged(torch.Tensor):
         pass
@@ -188,9 +244,9 @@ def test_meta_and_fake_tensors(a):
 def test_other_devices_get_the_plain_expression(monkeypatch):
     monkeypatch.setattr(routes, "has_kernels", lambda x: False)
     x = torch.randn(3, 4)
-    request, dtype = routes.check_tensor_call(x, 1, True, True, "tanh", None)
+    request, dtype = arguments.check_tensor_call({"x": x}, 1, True, True, "tanh", None)
     wanted = F.gelu(x, approximate="tanh").mean(1, True)
-    assert torch.equal(routes._in_sight(x, request, dtype), wanted)
+    assert torch.equal(routes._through_pytorch({"x": x}, request, dtype), wanted)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64], ids=str)

@@ -70,9 +70,10 @@ def _toolchain() -> tuple[object, ...]:
 
 
 def _hash_sources() -> str:
-    sources = b"".join(
-        path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))
-    )
+    package = Path(__file__).parents[1]
+    # The plain kernel is in the public module, which lies beside this package.
+    paths = [*sorted(package.rglob("*.py")), *package.parent.glob("numba_gelu_sum.py")]
+    sources = b"".join(path.read_bytes() for path in paths)
     # Without the sources (a frozen application) a change cannot be seen, so nothing is reused.
     return hashlib.sha256(sources).hexdigest() if sources else uuid.uuid4().hex
 

@@ -11,12 +11,12 @@ from ..core import disk_cache
 from .plan import Variant
 
 _ENTRY = "gelu_kernel"
-_PROTOTYPE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_void_p)
+_PROTOTYPE = ctypes.CFUNCTYPE(None)  # with no declared argument types, ctypes converts nothing
 _loaded: dict[Variant, tuple[Callable[..., None], Any]] = {}
 
 
 def load(variant: Variant) -> Callable[..., None]:
-    """kernel(x, out, incoming, arguments, counter). ctypes releases the GIL around it."""
+    """kernel(call, arguments), as `kernels` describes it. ctypes releases the GIL around it."""
     if variant not in _loaded:
         with disk_cache.lock:
             if variant not in _loaded:
@@ -70,7 +70,7 @@ def _compile(variant: Variant) -> Any:
 
     if numba.config.DISABLE_JIT:
         raise RuntimeError("numba_gelu_sum cannot compile its kernels: unset NUMBA_DISABLE_JIT")
-    signature = types.void(*[types.int64] * 4, types.CPointer(types.int64))
+    signature = types.void(types.CPointer(types.int64), types.int64)
     kernel = getattr(kernels, variant.kernel)(variant)
     return numba.cfunc(signature, **CPU_OPTIONS)(kernel)
 

@@ -8,8 +8,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from ..frontend.torch_internals import prefer_wide_vectors
 from ..numerics.arithmetic import Function
+from ..numerics.calls import indexed_call
 
 
 def pointer_to(element: Any) -> Function:
@@ -58,14 +58,13 @@ def interleaved(body: Function) -> Function:
 
     @intrinsic
     def run(typing: Any, n: Any, arguments: Any) -> Any:
-        function = typing.resolve_value_type(body)
-        call = typing.resolve_function_type(function, (types.int64, *arguments), {})
+        emit = indexed_call(typing, body, arguments)
 
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-            prefer_wide_vectors(builder.function)
-            values = [builder.extract_value(args[1], k) for k in range(len(arguments))]
+            # LLVM stops at 256 bits on Intel processors unless told. llvmlite's `add` refuses this.
+            set.add(builder.function.attributes, '"prefer-vector-width"="512"')
             with cgutils.for_range(builder, args[0]) as loop:
-                context.get_function(function, call)(builder, [loop.index, *values])
+                emit(context, builder, loop.index, args[1])
                 latch = builder.block
             module = builder.module
             hint = module.add_metadata(["llvm.loop.interleave.count", ir.IntType(32)(4)])
@@ -80,8 +79,10 @@ def interleaved(body: Function) -> Function:
 
 
 @intrinsic
-def fetch_add(typing: Any, counter: Any, amount: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.atomic_rmw("add", args[0], args[1], "monotonic")
+def fetch_add(typing: Any, words: Any, at: Any, amount: Any) -> Any:
+    """Add to words[at] atomically, and return what it was."""
 
-    return types.int64(counter, types.int64), generate
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.atomic_rmw("add", builder.gep(args[0], [args[1]]), args[2], "monotonic")
+
+    return types.int64(words, types.int64, types.int64), generate

@@ -1,4 +1,4 @@
-"""Runs a CPU kernel on the calling thread and, for large inputs, on helpers from one pool.
+"""The CPU back end, which runs a kernel on the calling thread and on helpers from one pool.
 
 The pool is Python's, not OpenMP's: it survives a fork, and any number of callers may share it.
 """
@@ -7,14 +7,13 @@ import contextlib
 import ctypes
 import mmap
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
-import torch
-
-from ..frontend.backends import Launcher
+from ..core.jobs import OUT, Job
+from ..core.program import Launcher
 from . import compiler
-from .plan import Launch
+from .plan import Launch, plan
 
 _BATCHES_PER_THREAD = 2  # waking a helper for less costs more than it saves
 _HUGE_PAGE = 2 << 20
@@ -64,20 +63,30 @@ def _ask_for_huge_pages(address: int, length: int) -> None:
         ctypes.CDLL(None).madvise(start, ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)  # only a hint
 
 
-def launcher(launch: Launch) -> Launcher:
-    kernel = compiler.load(launch.variant)
-    arguments = launch.arguments.ctypes.data_as(ctypes.c_void_p)  # keeps the array alive
-    most_threads = launch.batches // _BATCHES_PER_THREAD
-    x_offset, out_offset = launch.x_offset, launch.out_offset
+class Cpu:
+    """The `Backend`. `thread_count` is asked at each call."""
 
-    def run(x: int, out: int, stream: int, incoming: int = 0) -> None:
-        counter = ctypes.c_int64()
-        call = (x + x_offset, out + out_offset, incoming, arguments, ctypes.byref(counter))
-        if most_threads < 2:
-            kernel(*call)
-            return
-        if launch.dense_out_bytes >= _HUGE_PAGE * 2:
-            _ask_for_huge_pages(out, launch.dense_out_bytes)
-        _share(lambda: kernel(*call), min(torch.get_num_threads(), most_threads))
+    def __init__(self, thread_count: Callable[[], int]) -> None:
+        self._thread_count = thread_count
 
-    return run
+    def plan(self, job: Job) -> tuple[Launch, ...]:
+        return plan(job)
+
+    def load(self, launch: Launch) -> Launcher:
+        kernel, arguments = compiler.load(launch.variant), launch.packed()
+        most_threads, dense_out_bytes = (
+            launch.batches // _BATCHES_PER_THREAD,
+            launch.dense_out_bytes,
+        )
+        new_call = ctypes.c_int64 * (len(launch.operands) + 1)
+
+        def run(stream: int, addresses: Sequence[int]) -> None:
+            call = new_call(*addresses)
+            if most_threads < 2:
+                kernel(call, arguments)
+                return
+            if dense_out_bytes >= _HUGE_PAGE * 2:
+                _ask_for_huge_pages(addresses[OUT], dense_out_bytes)
+            _share(lambda: kernel(call, arguments), min(self._thread_count(), most_threads))
+
+        return run

@@ -1,12 +1,15 @@
-"""Checks of the arguments that are not arrays. torch.compile traces this file."""
+"""The checks of a call that need no address. torch.compile traces this file."""
 
 import operator
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from ..core.jobs import Request
+from ..core.operands import result_shape
+from ..core.passes import Request
 
 NAMES = {
     torch.float16: "float16",
@@ -16,6 +19,53 @@ NAMES = {
 }
 DTYPES = {name: dtype for dtype, name in NAMES.items()}
 ACCEPTED = "float16, bfloat16, float32 or float64"
+
+
+def check_tensor_call(
+    arrays: Mapping[str, Any], dim: Any, keepdim: Any, mean: bool, form: Any, dtype: Any
+) -> tuple[Request, torch.dtype]:
+    """The request, and the result's dtype. `arrays` holds the call's arrays by their names."""
+    x = arrays["x"]
+    check_dense(x, "x")
+    dtype_name(x.dtype, "x's dtype")
+    checked = request(x.dim(), dim, keepdim, mean, form)
+    if dtype is not None:
+        dtype = DTYPES[dtype_name(dtype, "dtype")]
+    elif not mean and x.is_cuda and torch.is_autocast_enabled("cuda") and x.dtype != torch.float64:
+        dtype = torch.float32  # CUDA's autocast widens a sum, and leaves a mean alone
+    else:
+        dtype = x.dtype
+    if "out" in arrays:
+        out = arrays["out"]
+        check_beside(x, out, "out")
+        shape = result_shape(x.shape, checked.dims, checked.keepdim)
+        check_out_matches(out.shape, out.dtype, shape, dtype)
+    return checked, dtype
+
+
+def check_dense(tensor: Tensor, argument: str) -> None:
+    if tensor.is_nested:
+        raise TypeError(f"{argument} must be a dense tensor, got a nested one")
+    if type(tensor) is not Tensor and isinstance(tensor, torch.masked.MaskedTensor):
+        raise TypeError(f"{argument} must be a dense tensor, got a masked one")
+    if tensor.layout != torch.strided:
+        raise TypeError(f"{argument} must be a dense tensor, got layout {tensor.layout}")
+
+
+def check_beside(x: Tensor, tensor: Any, argument: str) -> None:
+    """Another array of the call must be a dense tensor on x's device."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{argument} must be a tensor, as x is, got {type(tensor).__name__}")
+    check_dense(tensor, argument)
+    if tensor.device != x.device:
+        raise ValueError(f"{argument} must be on {x.device}, as x is, got {tensor.device}")
+
+
+def check_out_matches(shape: Any, dtype: Any, wanted_shape: Any, wanted_dtype: Any) -> None:
+    if tuple(shape) != tuple(wanted_shape):
+        raise ValueError(f"out must have shape {tuple(wanted_shape)}, got {tuple(shape)}")
+    if dtype != wanted_dtype:
+        raise ValueError(f"out must have dtype {wanted_dtype}, got {dtype}")
 
 
 def request(rank: int, dim: Any, keepdim: Any, mean: bool, approximate: Any) -> Request:
@@ -30,16 +80,17 @@ def check_options(keepdim: Any, approximate: Any) -> None:
         raise ValueError(f'approximate must be "none" or "tanh", got {approximate!r}')
 
 
-def integers(dim: Any) -> list[int]:
+def integers(dim: Any) -> tuple[int, ...]:
     if dim is None:
-        return []
-    given = dim if isinstance(dim, (tuple, list)) else [dim]
-    if not any(isinstance(one, bool) for one in given):
-        try:
-            return [operator.index(one) for one in given]
-        except TypeError:
-            pass
-    raise TypeError(f"dim must be an integer, a tuple or list of them, or None, got {dim!r}")
+        return ()
+    given = dim if isinstance(dim, (tuple, list)) else (dim,)
+    try:
+        axes = [operator.index(one) for one in given if not isinstance(one, bool)]
+    except TypeError:
+        axes = []
+    if len(axes) != len(given):
+        raise TypeError(f"dim must be an integer, a tuple or list of them, or None, got {dim!r}")
+    return tuple(axes)
 
 
 def dtype_name(dtype: Any, argument: str) -> str:
@@ -59,6 +110,8 @@ def dtype_name(dtype: Any, argument: str) -> str:
 
 
 def _dims(dim: Any, rank: int) -> tuple[int, ...]:
+    if type(dim) is int and 0 <= dim < rank:
+        return (dim,)
     limit = max(rank, 1)  # as in PyTorch, a 0-d input takes 0 and -1
     # Flags, because torch.compile can get `in` wrong for an integer that came from NumPy.
     named = [False] * limit

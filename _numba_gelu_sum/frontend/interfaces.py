@@ -1,96 +1,76 @@
-"""Tensors and array interfaces as `View`s, and the checks that need their addresses."""
+"""Every kind of array as an address and a `View`, by way of the array interfaces."""
 
-from collections.abc import Mapping
-from types import SimpleNamespace
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
+from torch import Tensor
 
-from ..core.jobs import ITEMSIZE, View, dense_strides
+from ..core.operands import ITEMSIZE, PACKET, View, dense_strides
 from .arguments import NAMES, dtype_name
 
 
-def tensor_view(x: torch.Tensor, argument: str = "x") -> View:
-    dtype = NAMES[x.dtype]
-    if x.is_cuda:
-        # The interface refuses a tensor that requires grad.
-        view = _view(x.detach().__cuda_array_interface__, dtype, argument)
-    else:
-        strides = tuple(stride * ITEMSIZE[dtype] for stride in x.stride())
-        interface = {"data": (x.data_ptr(), False), "shape": x.shape, "strides": strides}
-        view = _view(interface, dtype, argument)
-    if 0 not in view.shape:
-        span = sum((n - 1) * s for n, s in zip(view.shape, view.strides, strict=True))
-        needed = span + (int(x.storage_offset()) + 1) * ITEMSIZE[dtype]
-        if x.untyped_storage().nbytes() < needed:
-            raise ValueError(f"{argument} must have memory for its elements, got a freed storage")
-    return view
+def describe_tensor(tensor: Tensor, argument: str) -> tuple[int, View]:
+    """A CUDA tensor gives its `__cuda_array_interface__`."""
+    if not tensor.is_cuda:
+        return describe_by_strides(tensor, argument)
+    # The interface refuses a tensor that requires grad.
+    interface = (tensor.detach() if tensor.requires_grad else tensor).__cuda_array_interface__
+    address, shape, strides = interface["data"][0], interface["shape"], interface["strides"]
+    return _describe(argument, NAMES[tensor.dtype], address, shape, strides)
 
 
-def interface_view(array: Any, interface: Mapping[str, Any], argument: str) -> View:
-    """`interface` is `__cuda_array_interface__` or NumPy's `__array_interface__`."""
+def describe_by_strides(tensor: Tensor, argument: str) -> tuple[int, View]:
+    """Runs no operator, so an interceptor has nothing to record."""
+    size, shape = tensor.itemsize, tuple(map(int, tensor.shape))
+    strides = [stride * size for stride in tensor.stride()]
+    return _describe(argument, NAMES[tensor.dtype], tensor.data_ptr(), shape, strides)
+
+
+def describe_array(array: Any, interface: Mapping[str, Any], argument: str) -> tuple[int, View]:
+    """`interface` is its `__cuda_array_interface__` or NumPy's `__array_interface__`."""
     if interface.get("mask") is not None or isinstance(array, np.ma.MaskedArray):
         raise TypeError(f"{argument} must be a dense array, got a masked one")
-    if interface.get("stream") == 0:
-        raise ValueError(
-            f"{argument}'s interface must name a stream by None, 1, 2 or its handle, got 0"
-        )
-    described = np.dtype(interface["typestr"])
+    typestr, shape = interface["typestr"], tuple(map(int, interface["shape"]))
     # bfloat16 has no type string of its own: it goes as two opaque bytes.
-    bfloat16 = described == "V2" and str(getattr(array, "dtype", "")).endswith("bfloat16")
-    dtype = "bfloat16" if bfloat16 else dtype_name(described, f"{argument}'s dtype")
-    if not described.isnative:
-        raise ValueError(f"{argument} must be in native byte order, got {interface['typestr']}")
-    return _view(interface, dtype, argument)
-
-
-def check_out_matches(shape: Any, dtype: Any, wanted_shape: Any, wanted_dtype: Any) -> None:
-    if tuple(shape) != tuple(wanted_shape):
-        raise ValueError(f"out must have shape {tuple(wanted_shape)}, got {tuple(shape)}")
-    if dtype != wanted_dtype:
-        raise ValueError(f"out must have dtype {wanted_dtype}, got {dtype}")
-
-
-def check_no_overlap(x: View, out: View) -> None:
-    """Exact, so that `out` may lie between the elements of x, or interleave its own axes."""
-    if 0 in out.shape:
-        return
-    written = _stand_in(out)
-    if 0 not in x.shape and np.shares_memory(_stand_in(x), written):
-        raise ValueError("out must lie apart from x, got one that overlaps it")
-    # Shift two colliding elements to where their indices first differ, and one of them to 0.
-    while written.ndim:
-        if np.shares_memory(written[:1], written[1:]):
-            raise ValueError(f"out must not overlap itself, got strides of {out.strides} bytes")
-        written = written[0, ...]
-
-
-def _view(interface: Mapping[str, Any], dtype: str, argument: str) -> View:
-    size, pointer = ITEMSIZE[dtype], int(interface["data"][0] or 0)
-    shape = tuple(map(int, interface["shape"]))
-    strides = tuple(map(int, interface.get("strides") or dense_strides(shape, size)))
-    if len(strides) != len(shape) or min(shape, default=0) < 0:
+    if typestr[1:] == "V2" and str(getattr(array, "dtype", "")).endswith("bfloat16"):
+        dtype = "bfloat16"
+    else:
+        dtype = _dtype_name(typestr, argument)
+    # Numba exports a broadcast array as if it were contiguous.
+    strides = array.strides if is_numba_array(array) else interface.get("strides")
+    if (strides and len(strides) != len(shape)) or (shape and min(shape) < 0):
         raise ValueError(f"{argument} must have a stride for each size, got {strides} for {shape}")
+    return _describe(argument, dtype, int(interface["data"][0] or 0), shape, strides)
+
+
+def is_numba_array(array: Any) -> bool:
+    return getattr(array, "__cuda_ndarray__", False)
+
+
+@functools.cache
+def _dtype_name(typestr: str, argument: str) -> str:
+    dtype = np.dtype(typestr)
+    name = dtype_name(dtype, f"{argument}'s dtype")
+    if not dtype.isnative:
+        raise ValueError(f"{argument} must be in native byte order, got {typestr}")
+    return name
+
+
+def _describe(
+    argument: str, dtype: str, address: int, shape: tuple[int, ...], given: Sequence[int] | None
+) -> tuple[int, View]:
+    """No strides means a contiguous array."""
+    size = ITEMSIZE[dtype]
     if 0 in shape:
-        return View(0, shape, dense_strides(shape, size), dtype)
-    if pointer == 0:
+        return 0, View(argument, dtype, shape, dense_strides(shape, size))
+    if address == 0:
         raise ValueError(f"{argument} must have memory for its elements, got a null pointer")
-    if pointer % size or any(n > 1 and s % size for n, s in zip(shape, strides, strict=True)):
+    strides = tuple(map(int, given)) if given else dense_strides(shape, size)
+    if address % size or (given and any(s % size and shape[d] > 1 for d, s in enumerate(strides))):
         raise ValueError(
             f"{argument}'s elements must be aligned to {size} bytes, "
-            f"got address {pointer:#x} and strides {strides}"
+            f"got address {address:#x} and strides {strides}"
         )
-    return View(pointer, shape, strides, dtype)
-
-
-def _stand_in(view: View) -> np.ndarray[Any, Any]:
-    """A NumPy array at the same addresses, which may be a GPU's: it must never be read."""
-    interface = {
-        "version": 3,
-        "typestr": f"|V{ITEMSIZE[view.dtype]}",
-        "data": (view.pointer, True),
-        "shape": view.shape,
-        "strides": view.strides,
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=interface))
+    return address, View(argument, dtype, shape, strides, address % PACKET)

@@ -1,26 +1,39 @@
-"""Lets a call that repeats an earlier one skip its checks, which cost more than a small launch.
+"""The one cache of plans, for every kind of array and both passes. Compiled kernels outlive it.
 
-One native test recognises the tensors and the state of PyTorch's dispatcher. Whatever else a call
-depends on is in its key.
+It takes no lock: each step is atomic, and a race can only make a plan be forgotten early.
 """
 
-from collections.abc import Callable, Hashable
+from collections import deque
+from collections.abc import Hashable
 from typing import Any
 
-from torch import Tensor
-
-from . import torch_internals
-
-_MOST_KEYS, _MOST_FOR_A_KEY = 1024, 8
-Shortcut = tuple[Callable[..., bool], Any]  # a test of tensors, and what to do if it passes
-known: dict[Hashable, list[Shortcut]] = {}
+MOST_PLANS = 8192  # at under 3 KB each
+_MOST_FOR_A_KEY = 32  # a call tries them in turn
 
 
-def add(key: Hashable, tensors: tuple[Tensor, ...], action: Any) -> None:
-    if len(known) >= _MOST_KEYS:
-        known.clear()
-    known[key] = extended(known.get(key, []), tensors, action)
+class Plan:
+    __slots__ = ("used",)
+    used: bool  # a call that finds the plan sets this
 
 
-def extended(old: list[Shortcut], tensors: tuple[Tensor, ...], action: Any) -> list[Shortcut]:
-    return [(torch_internals.recogniser(*tensors), action), *old][:_MOST_FOR_A_KEY]
+plans: dict[Hashable, tuple[Any, ...]] = {}  # under each key, the newest first
+_oldest_first: deque[tuple[Hashable, Plan]] = deque()
+
+
+def add(key: Hashable, plan: Plan) -> None:
+    """Once full, each new plan replaces the oldest that has not been used since its last turn."""
+    while len(_oldest_first) >= MOST_PLANS:
+        old_key, old = _oldest_first.popleft()
+        if old.used:
+            old.used = False
+            _oldest_first.append((old_key, old))
+        elif others := tuple([one for one in plans.pop(old_key, ()) if one is not old]):
+            plans[old_key] = others
+    plan.used = False
+    plans[key] = (plan, *plans.get(key, ()))[:_MOST_FOR_A_KEY]
+    _oldest_first.append((key, plan))
+
+
+def clear() -> None:
+    plans.clear()
+    _oldest_first.clear()

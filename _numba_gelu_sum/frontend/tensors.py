@@ -1,116 +1,175 @@
-"""Kernels on plain tensors, unseen by PyTorch: the bottom of every route for a tensor.
+"""Kernels on tensors, launched directly: the bottom of every route for a tensor.
 
-A tensor is described when its layout is first seen. The plan is kept, and later calls supply only
-the addresses and the stream.
+The first call with some layout is checked in full, and its plan is kept under the caller's
+*question*: the arguments that are not tensors. A later call may reuse the plan only if `recall`
+finds that nothing those checks looked at has changed.
 """
 
-from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..core import jobs
-from ..core.jobs import PACKET, Request
-from . import backends, torch_internals
+from ..core import operands, passes, program
+from ..core.jobs import OUT
+from ..core.operands import ITEMSIZE, PACKET, View
+from ..core.passes import Request
+from . import backends, interfaces, plan_cache, torch_internals
 from .arguments import NAMES
-from .interfaces import tensor_view
+from .overlap import Overlap
+from .plan_cache import plans
+from .torch_internals import current_device, current_stream
 
-Forward = Callable[[int], Tensor]  # the address of x -> the result
-Backward = Callable[[int, int], Tensor]  # the addresses of x and the incoming gradient -> x's
-_Plan = TypeVar("_Plan")
-_MOST_PLANS = 1024
-plans: dict[Hashable, Any] = {}
-
-
-def remember(key: Hashable, plan: _Plan) -> _Plan:
-    if len(plans) >= _MOST_PLANS:
-        plans.clear()  # one step, so safe under threads; compiled kernels are kept elsewhere
-    plans[key] = plan
-    return plan
+PLAIN = (Tensor, torch.nn.Parameter)
+Memory = tuple[int, int, int, int]  # a tensor's place in the call, its phase, itemsize and extent
 
 
-def forward(x: Tensor, request: Request, dtype: torch.dtype) -> Forward:
-    """The forward pass for any tensor laid out as x is."""
-    key = request, dtype, _layout_key(x)
-    return plans.get(key) or remember(key, _plan_forward(x, request, dtype))
+class TensorPlan(plan_cache.Plan):
+    __slots__ = (
+        *("allocate", "device", "launch", "memory", "overlap", "recognises", "request"),
+        *("requires_grad", "result", "scratch_bytes", "several_gpus"),
+    )
+    recognises: Callable[..., bool]
+    memory: list[Memory]
+    requires_grad: bool
+
+    def __init__(self, request: Request, compiled: program.Program, device: int) -> None:
+        self.request, self.device = request, device
+        self.launch, self.scratch_bytes = compiled
+        self.result: tuple[Any, ...] | None = None  # the shape, strides and dtype to allocate
+        self.overlap: Overlap | None = None  # set instead for a call with `out`
+        on_gpu = device != backends.CPU
+        self.several_gpus = on_gpu and torch.cuda.device_count() > 1
+        self.allocate = (
+            torch_internals.allocate_on_gpu if on_gpu else torch_internals.allocate_on_cpu
+        )
+
+    def run(self, addresses: list[int]) -> Any:
+        """The new result, if there is one. At small sizes this is the whole cost of a call."""
+        device, allocate, result = self.device, self.allocate, None
+        if self.several_gpus and current_device() != device:
+            with torch.cuda.device(device):
+                return self.run(addresses)
+        if self.result:
+            shape, strides, dtype = self.result
+            result = allocate(shape, strides, dtype)
+            addresses.insert(OUT, result.data_ptr())
+        elif self.overlap:
+            self.overlap.check(addresses)
+        if self.scratch_bytes:  # its own, in stream order, so that other streams never share it
+            scratch = allocate((self.scratch_bytes,), (1,), torch.uint8)
+            addresses.append(scratch.data_ptr())
+        self.launch(0 if device < 0 else current_stream(device), addresses)
+        return result
 
 
-def backward(incoming: Tensor, x: Tensor, request: Request) -> Backward:
-    """The backward pass for any tensors laid out as these are."""
-    key = _layout_key(incoming), _layout_key(x), request
-    return plans.get(key) or remember(key, _plan_backward(incoming, x, request))
+Call = tuple[TensorPlan, list[int]]  # a plan, and the addresses to run it on
 
 
-def forward_into(x: Tensor, request: Request, out: Tensor) -> None:
-    key = request, _layout_key(x), _layout_key(out)
-    launch = plans.get(key)
-    if launch is None:
-        job = jobs.reduction(tensor_view(x), tensor_view(out, "out"), request)
-        launch = remember(key, _with_scratch(backends.reduction(job, x.get_device()), x.device))
-    if x.is_cuda:
-        with torch.cuda.device(x.device):
-            launch(x.data_ptr(), out.data_ptr(), torch_internals.raw_stream(x.get_device()))
+def is_plain(x: Tensor) -> bool:
+    """Whether x's bytes are its values, in memory that a kernel can read."""
+    return type(x) in PLAIN and (x.is_cuda or x.is_cpu) and not x.is_neg() and has_bytes(x)
+
+
+def has_bytes(x: Tensor) -> bool:
+    """Whether x has a real storage, if an empty one. Wrappers, fakes and lazy zeros do not."""
+    if type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__ or x.is_meta:
+        return False
+    try:
+        storage = x.untyped_storage()
+        return bool(storage.data_ptr()) or not storage.nbytes()
+    except RuntimeError:
+        return False
+
+
+def check_storage(tensor: Tensor, view: View) -> int:
+    """A storage can shrink under its tensor, as FSDP frees one. Returns the view's extent."""
+    extent = operands.extent(view)[1]
+    start = int(tensor.storage_offset()) * ITEMSIZE[view.dtype]
+    storage = tensor.untyped_storage()
+    if extent and (start + extent > storage.nbytes() or not storage.data_ptr()):
+        raise ValueError(f"{view.array} must have memory for its elements, got a freed storage")
+    return extent
+
+
+def check_memory(tensor: Tensor, argument: str) -> tuple[int, View]:
+    """For a tensor with bytes that PyTorch's own kernels will touch, since they check nothing."""
+    address, view = interfaces.describe_by_strides(tensor, argument)
+    check_storage(tensor, view)
+    return address, view
+
+
+def recall(question: Hashable, tensors: Sequence[Tensor]) -> Call | None:
+    # The key holds x's number of elements because that is much cheaper to ask for than its shape.
+    for plan in plans.get((question, tensors[0].numel()), ()):
+        if plan.recognises(*tensors):
+            addresses = []
+            for index, phase, itemsize, extent in plan.memory:
+                tensor = tensors[index]
+                address, start = tensor.data_ptr(), tensor.storage_offset() * itemsize
+                if extent and not (  # `check_storage` again, inline for speed
+                    address % PACKET == phase
+                    and start < address
+                    and start + extent <= tensor.untyped_storage().nbytes()
+                ):
+                    break
+                addresses.append(address)
+            else:
+                plan.used = True
+                return plan, addresses
+    return None
+
+
+def plan_forward(
+    question: Hashable, tensors: Mapping[str, Tensor], request: Request, dtype: torch.dtype
+) -> Call:
+    """`tensors` starts with x, and then with `out` if the caller gave one."""
+    addresses, views, memory = _describe(tensors)
+    result = overlap = None
+    if "out" in views:
+        overlap = Overlap(list(views.values()))
     else:
-        launch(x.data_ptr(), out.data_ptr(), 0)
-    torch.autograd.graph.increment_version(out)
+        shape = operands.result_shape(views["x"].shape, request.dims, request.keepdim)
+        views = {"x": views["x"], "out": operands.dense_view("out", NAMES[dtype], shape)} | views
+        result = shape, operands.dense_strides(shape, 1), dtype
+    plan = _plan(passes.forward(views, request), views, request, tensors["x"].get_device())
+    plan.result, plan.overlap = result, overlap
+    return _remembered(question, plan, tensors.values(), memory), addresses
 
 
-def _plan_forward(x: Tensor, request: Request, dtype: torch.dtype) -> Forward:
-    view, device = tensor_view(x), x.device
-    shape = jobs.result_shape(view.shape, request.dims, request.keepdim)
-    job = jobs.reduction(view, jobs.dense_view(shape, NAMES[dtype]), request)
-    compiled = backends.reduction(job, x.get_device())
-    launch = compiled.passes[0] if len(compiled.passes) == 1 else _with_scratch(compiled, device)
-    return _allocating(launch, shape, jobs.dense_strides(shape, 1), dtype, device)
+def plan_backward(
+    question: Hashable, tensors: Mapping[str, Tensor], request: Request, gradient: Tensor
+) -> Call:
+    """The plan runs on the addresses with that of a tensor like `gradient` inserted at OUT."""
+    addresses, views, memory = _describe(tensors)
+    views = {"x": views["x"], "out": interfaces.describe_by_strides(gradient, "out")[1]} | views
+    plan = _plan(passes.backward(views, request), views, request, gradient.get_device())
+    return _remembered(question, plan, tensors.values(), memory), addresses
 
 
-def _plan_backward(incoming: Tensor, x: Tensor, request: Request) -> Backward:
-    view, weights = tensor_view(x), tensor_view(incoming, "the incoming gradient")
-    strides = torch.empty_like(x).stride()  # dense, in x's memory order
-    out = view._replace(strides=tuple(stride * x.element_size() for stride in strides))
-    launch = backends.gradient(jobs.gradient(view, weights, out, request), x.get_device())
-    return _allocating(launch, view.shape, strides, x.dtype, x.device)
+def _describe(tensors: Mapping[str, Tensor]) -> tuple[list[int], dict[str, View], list[Memory]]:
+    addresses: list[int] = []
+    views, memory = {}, []
+    for argument, tensor in tensors.items():
+        address, view = interfaces.describe_tensor(tensor, argument)
+        memory.append(
+            (len(addresses), view.phase, ITEMSIZE[view.dtype], check_storage(tensor, view))
+        )
+        addresses.append(address)
+        views[argument] = view
+    return addresses, views, memory
 
 
-def _allocating(
-    launch: backends.Launcher,
-    shape: tuple[int, ...],
-    strides: tuple[int, ...],
-    dtype: torch.dtype,
-    device: torch.device,
-) -> Callable[..., Tensor]:
-    """One launch into a new tensor. At small sizes this is the whole cost, so it is kept bare."""
-    allocate, index = torch_internals.quick_allocator(device.type), device.index
-    raw_stream, current_device = torch_internals.raw_stream, torch_internals.current_device
-    on_gpu = device.type == "cuda"
-    several_gpus = on_gpu and torch.cuda.device_count() > 1
-
-    def run(x: int, incoming: int = 0) -> Tensor:
-        if several_gpus and current_device() != index:
-            with torch.cuda.device(index):
-                return run(x, incoming)
-        out = allocate(shape, strides, dtype)
-        launch(x, out.data_ptr(), raw_stream(index) if on_gpu else 0, incoming)
-        return out
-
-    return run
+def _plan(jobs: Any, arrays: Iterable[str], request: Request, device: int) -> TensorPlan:
+    return TensorPlan(request, program.build(backends.backend(device), jobs, arrays), device)
 
 
-def _with_scratch(compiled: backends.Program, device: torch.device) -> backends.Launcher:
-    """Each call allocates its own, in stream order, so calls on other streams never share it."""
-    allocate, size = torch_internals.quick_allocator(device.type), (compiled.scratch_bytes,)
-
-    def launch(x: int, out: int, stream: int, incoming: int = 0) -> None:
-        if compiled.scratch_bytes:
-            scratch = allocate(size, (1,), torch.uint8)
-            compiled.run(x, out, scratch.data_ptr(), stream)
-        else:
-            compiled.run(x, out, 0, stream)
-
-    return launch
-
-
-def _layout_key(x: Tensor) -> Hashable:
-    address = x.data_ptr()
-    return x.shape, x.stride(), x.dtype, x.device, address % PACKET if address else None
+def _remembered(
+    question: Hashable, plan: TensorPlan, tensors: Iterable[Tensor], memory: list[Memory]
+) -> TensorPlan:
+    x, *others = tensors
+    plan.recognises, plan.memory = torch_internals.recogniser(x, *others), memory
+    plan.requires_grad = x.requires_grad or any(tensor.requires_grad for tensor in others)
+    plan_cache.add((question, x.numel()), plan)
+    return plan

@@ -1,135 +1,175 @@
-"""Every private name and layout of PyTorch and Numba that the library relies on."""
+"""Every private name of PyTorch that we use. Each has a fallback that is slower but right.
+
+To *intercept* is to record or replace operators, as a mode, a tracer or a torch.func transform
+does. An interceptor cannot see a kernel that is launched directly, so it must get our operators.
+"""
 
 import contextlib
 import functools
-import types
-import warnings
+import pkgutil
 from collections.abc import Callable, Iterator
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, TypeVar, cast
 
-import numpy as np
 import torch
+from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
-from ..core import disk_cache
-
-NO_RUNTIME = {"_nrt": False}  # Numba's option for code that counts no references
-
-_C: Any = torch._C
-_dispatch_modes = _C._len_torch_dispatch_stack
-_function_modes = _C._is_torch_function_mode_enabled
-_jit_tracing = _C._is_tracing
-_transforms_active = _C._are_functorch_transforms_active
-is_transformed = _C._functorch.is_functorch_wrapped_tensor
-below_autograd = _C._AutoDispatchBelowAutograd
-
-# Absent from builds without CUDA. The public versions take 9 and 0.5 microseconds.
-raw_stream: Callable[[int], int] = getattr(_C, "_cuda_getCurrentRawStream", lambda index: 0)
-current_device: Callable[[], int] = getattr(_C, "_cuda_getDevice", lambda: 0)
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+NAMES: list[str] = []  # the tests take each one away
 
 
-def pytorch_is_watching() -> bool:
-    """Whether a mode, a tracer, a transform or forward-mode AD would miss a direct launch."""
-    return bool(
-        _dispatch_modes() or _jit_tracing() or _transforms_active() or watching_from_python()
-    )
-
-
-def watching_from_python() -> bool:
-    """The watchers that leave no mark on the dispatcher, so that a `recogniser` misses them."""
-    return _function_modes() or forward_ad._current_level >= 0
-
-
-def recogniser(*tensors: torch.Tensor) -> Callable[..., bool]:
-    """Dynamo's test that tensors are like these, of which it keeps none alive.
-
-    It compares type, dtype, device, shape, strides, requires_grad and the dispatch keys in force,
-    which tell of negated views, autocast, inference mode, dispatch modes, tracers and transforms.
-    """
-    return _C._dynamo.guards.TensorGuards(
-        *tensors,
-        dynamic_dims_sizes=[list(tensor.shape) for tensor in tensors],
-        dynamic_dims_strides=[list(tensor.stride()) for tensor in tensors],
-    ).check
-
-
-def has_bytes(x: torch.Tensor) -> bool:
-    """Whether x has elements in memory of its own. Wrappers, fakes and lazy zeros have none."""
-    if type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or x.is_meta:
-        return False
+def _find(name: str, fallback: Any = None) -> Any:
+    NAMES.append(name)
     try:
-        return bool(x.data_ptr()) or not (x._is_zerotensor() or torch._is_functional_tensor(x))
-    except RuntimeError:
-        return False
+        return pkgutil.resolve_name(name)
+    except (AttributeError, ImportError):
+        return fallback
+
+
+def _perhaps() -> bool:
+    return True
+
+
+_dispatch_modes = _find("torch._C:_len_torch_dispatch_stack", _perhaps)
+_function_modes = _find("torch._C:_is_torch_function_mode_enabled", _perhaps)
+_transforms = _find("torch._C:_are_functorch_transforms_active", _perhaps)
+_jit_tracing = _find("torch._C:_is_tracing", cast(Any, torch.jit).is_tracing)
+_forward_ad: Any = forward_ad
+if _find("torch.autograd.forward_ad:_current_level") is None:
+    _forward_ad = SimpleNamespace(_current_level=0)
+
+
+def intercepted() -> bool:
+    """Whether anything may be intercepting operators."""
+    return bool(_dispatch_modes() or _transforms() or _jit_tracing() or intercepted_in_python())
+
+
+def intercepted_in_python() -> bool:
+    """Function modes and forward-mode AD leave no mark that a `recogniser` could see."""
+    return _function_modes() or _forward_ad._current_level >= 0
+
+
+def surely_traced() -> bool:
+    """Whether a tracer or a dispatch mode is known to be active."""
+    return _jit_tracing() or (_dispatch_modes is not _perhaps and bool(_dispatch_modes()))
+
+
+_pop_mode = _find("torch._C:_pop_torch_function_stack")
+_push_mode = _find("torch._C:_push_on_torch_function_stack")
+_DefaultDevice = _find("torch.utils._device:DeviceContext")
+
+
+def past_default_device(function: Callable[..., Any], *arguments: Any) -> Any:
+    """function(*arguments) with the mode of `torch.device(...)` lifted, if that is the top one.
+
+    That mode only tells new tensors where to live, and our results say so themselves. Returns None
+    without calling in any other case.
+    """
+    if not (_pop_mode and _push_mode and _function_modes is not _perhaps and _function_modes()):
+        return None
+    mode = _pop_mode()
+    try:
+        return function(*arguments) if type(mode) is _DefaultDevice else None
+    finally:
+        _push_mode(mode)
+
+
+_TensorGuards = _find("torch._C:_dynamo.guards.TensorGuards")
+
+
+def recogniser(*tensors: Tensor) -> Callable[..., bool]:
+    """A test of whether tensors are like these in all but their memory. It keeps none alive.
+
+    Dynamo's compares, in one native call, type, dtype, device, shape, strides, requires_grad and
+    the dispatch keys in force, which tell of negated views, autocast and most interceptors.
+    """
+    if _TensorGuards is None:
+        state = _state(tensors)
+        return lambda *others: _state(others) == state
+    shapes, strides = [], []
+    for tensor in tensors:
+        shapes.append([*tensor.shape])
+        strides.append([*tensor.stride()])
+    return _TensorGuards(*tensors, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides).check
+
+
+def _state(tensors: tuple[Any, ...]) -> object:
+    try:
+        layouts = [(t.dtype, t.device, t.layout, t.shape, t.stride()) for t in tensors]
+        kinds = [(type(t), t.requires_grad, t.is_neg(), not t.data_ptr()) for t in tensors]
+    except (AttributeError, RuntimeError, TypeError):  # not a dense tensor with an address
+        return object()
+    return layouts, kinds, intercepted(), torch.is_autocast_enabled("cuda")
+
+
+is_transformed: Callable[[Tensor], bool] = _find(
+    "torch._C:_functorch.is_functorch_wrapped_tensor",
+    lambda x: torch.func.debug_unwrap(x, recurse=False) is not x,
+)
+
+_OFF_SWITCHES = [
+    _find(f"torch._C:{name}", contextlib.nullcontext)
+    for name in ("DisableTorchFunction", "_DisableTorchDispatch", "_DisableFuncTorch")
+]
 
 
 @contextlib.contextmanager
-def unwatched() -> Iterator[None]:
-    """Look at a tensor's layout without a mode or a subclass taking it for work to record."""
-    with _C.DisableTorchFunction(), _C._DisableTorchDispatch(), _C._DisableFuncTorch():
+def not_intercepted() -> Iterator[None]:
+    """Look at a tensor without an interceptor taking that for work to record."""
+    with _OFF_SWITCHES[0](), _OFF_SWITCHES[1](), _OFF_SWITCHES[2]():
         yield
 
 
-def apply(function: type[torch.autograd.Function]) -> Callable[..., torch.Tensor]:
-    """`function.apply` without its Python preamble, which serves only torch.func."""
-    base: Any = super(torch.autograd.Function, function)
-    return base.apply
+_set_strategy = _find("torch._C:_dynamo.eval_frame.set_code_exec_strategy")
+_Strategy = _find("torch._C:_dynamo.eval_frame._FrameExecStrategy")
+_SKIP = _find("torch._C:_dynamo.eval_frame._FrameAction.SKIP")
 
 
-def quick_allocator(device_type: str) -> Callable[..., torch.Tensor]:
-    """Inductor's (shape, strides, dtype) -> a tensor on the current device; skips dispatch."""
-    allocate: Callable[..., torch.Tensor] = getattr(
-        _C._dynamo.guards, f"_empty_strided_{device_type}"
-    )
-    return allocate
+def entry_point(function: _Function) -> _Function:
+    """While `function` runs, Dynamo leaves it and all that it calls alone, at no cost to a call.
 
-
-def array_arguments(
-    shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int
-) -> tuple[tuple[int, ...], int]:
-    """The 64-bit words in which a Numba kernel takes an array, and which one is its address."""
-    owner = parent = address = 0
-    return (owner, parent, int(np.prod(shape)), itemsize, address, *shape, *strides), 4
-
-
-@functools.cache
-def load_numba_cuda() -> None:
-    """Import numba-cuda and its registries, and leave NumPy as found.
-
-    numba-cuda 0.30 uses a timedelta that NumPy 2.5 deprecates, and registers `np.row_stack`,
-    which it no longer has.
+    Dynamo runs what it cannot trace, but goes on compiling each function called from there, and
+    would garble a planner or Numba. Code that Dynamo is tracing must not call `function`.
     """
-    with disk_cache.lock, warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)
-        from numba import cuda
-
-        if getattr(cuda, "implementation", None) != "NVIDIA":
-            return
-        missing = "row_stack" not in vars(np)
-        if missing:
-            vars(np)["row_stack"] = lambda arrays: np.vstack(arrays)
-        try:
-            import numba.cuda.np.arrayobj  # noqa: F401
-        finally:
-            if missing:
-                del vars(np)["row_stack"]
+    if not (_set_strategy and _Strategy and _SKIP is not None):
+        return cast(_Function, torch.compiler.disable(function))
+    _set_strategy(function.__code__, _Strategy(_SKIP, _SKIP))
+    return function
 
 
-@contextlib.contextmanager
-def compiling_for(capability: tuple[int, int]) -> Iterator[None]:
-    """Have device functions target `capability`; left alone, they open a context on GPU 0."""
-    from numba.cuda import dispatcher
-    from numba.cuda.core.compiler_lock import global_compiler_lock
+def never_traced(function: _Function) -> _Function:
+    """`torch.compiler.disable`, without the seconds that importing Dynamo takes."""
 
-    with global_compiler_lock:
-        original = dispatcher.get_current_device
-        dispatcher.get_current_device = lambda: types.SimpleNamespace(compute_capability=capability)
-        try:
-            yield
-        finally:
-            dispatcher.get_current_device = original
+    @entry_point
+    def call(*args: Any, **kwargs: Any) -> Any:
+        run = torch.compiler.disable(function) if is_dynamo_compiling() else function
+        return run(*args, **kwargs)
+
+    return cast(_Function, functools.wraps(function)(call))
 
 
-def prefer_wide_vectors(function: Any) -> None:
-    """On Intel processors LLVM otherwise stops at 256 bits. llvmlite's `add` refuses the name."""
-    set.add(function.attributes, '"prefer-vector-width"="512"')
+_bare_apply = _find("torch._C:_FunctionBase.__dict__", {}).get("apply")
+
+
+def apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
+    """`function.apply` without its Python preamble, which serves only torch.func."""
+    return _bare_apply.__get__(None, function) if _bare_apply else function.apply
+
+
+def _allocator(device: str) -> Callable[..., Tensor]:
+    def allocate(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    return _find(f"torch._C:_dynamo.guards._empty_strided_{device}", allocate)
+
+
+# Inductor's (shape, strides, dtype) -> a tensor on the current device, which skips the dispatcher.
+allocate_on_cpu, allocate_on_gpu = _allocator("cpu"), _allocator("cuda")
+
+# The public versions take 9 and 0.5 microseconds.
+current_stream: Callable[[int], int] = _find(
+    "torch._C:_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
+)
+current_device: Callable[[], int] = _find("torch._C:_cuda_getDevice", torch.cuda.current_device)

@@ -1,7 +1,7 @@
 """The same results from PyTorch operations, for derivatives that the kernels do not supply.
 
-These follow `gelu.py`, so they keep the library's accuracy and limits where `F.gelu` does not,
-and they can be differentiated to any order in either mode.
+These follow `numerics.gelu`, so they keep the library's accuracy and limits where `F.gelu` does
+not, and they can be differentiated to any order in either mode.
 """
 
 import math
@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..core.jobs import Request
+from ..core.passes import Request
 
 _FAR = 40
 _LINEAR = 2 * math.sqrt(2 / math.pi)

@@ -13,13 +13,13 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
-from ..core.jobs import accumulator
-from ..frontend.torch_internals import NO_RUNTIME
+from ..core.operands import accumulator
 
 Function = Callable[..., Any]
 WORD = {"float16": np.int16, "bfloat16": np.int16, "float32": np.int32, "float64": np.int64}
 # "contract" allows fused multiply-add and nothing else: inf and NaN keep their meaning.
-CPU_OPTIONS: dict[str, Any] = {"fastmath": {"contract"}, "error_model": "numpy", **NO_RUNTIME}
+# Without "_nrt", Numba's reference counting, a compiled kernel runs without Numba.
+CPU_OPTIONS: dict[str, Any] = {"fastmath": {"contract"}, "error_model": "numpy", "_nrt": False}
 
 
 @intrinsic

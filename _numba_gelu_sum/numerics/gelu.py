@@ -12,7 +12,7 @@ has underflowed to exactly 0, which gives the limits at both infinities.
 import math
 from typing import Any
 
-from ..core.jobs import ITEMSIZE
+from ..core.operands import ITEMSIZE
 from .arithmetic import Arithmetic, Function
 from .coefficients import FITS, MILLS, MILLS_PIVOT
 
@@ -23,10 +23,8 @@ _LINEAR = 2 * math.sqrt(2 / math.pi)  # the tanh form's S is sigmoid(_LINEAR * x
 _CUBIC = 0.044715 * _LINEAR
 
 
-def term(form: str, arithmetic: Arithmetic) -> Function:
+def value(form: str, arithmetic: Arithmetic) -> Function:
     """x -> gelu(x), as accurate as `arithmetic.dtype` needs."""
-    if form == "identity":
-        return arithmetic.jit(lambda x: x)
     far, tail_and_lower = _formula(form, arithmetic, fitted=True)
     at_most, at_least = arithmetic.at_most(), arithmetic.at_least()
     clamp, zero = arithmetic.real(far), arithmetic.real(0)

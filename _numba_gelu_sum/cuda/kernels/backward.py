@@ -11,8 +11,8 @@ from typing import Any
 
 from numba import cuda
 
-from ...core.jobs import ITEMSIZE, PACKET
-from ...numerics import gelu
+from ...core.operands import ITEMSIZE, PACKET
+from ...numerics import terms
 from ...numerics.arithmetic import Function
 from ..plan import Variant
 from . import blocks, intrinsics
@@ -22,14 +22,18 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
     width, depth, size = variant.width, variant.depth, ITEMSIZE[variant.source]
     arithmetic = intrinsics.CudaArithmetic(variant.source, capability)
     real, index, locate = arithmetic.real, intrinsics.integer(variant.index_bits), intrinsics.locate
-    slope = gelu.slope(variant.form, arithmetic)
+    slope = terms.function(variant.term, arithmetic)
     x_word, incoming_word = (
         blocks.register_type(variant.source),
-        blocks.register_type(variant.other),
+        blocks.register_type(variant.reads[1].dtype),
     )
-    read_x, x_element = _reader(variant.source, variant.reads[0], variant, arithmetic)
-    read_incoming, incoming_element = _reader(variant.other, variant.reads[1], variant, arithmetic)
-    load_x, load_incoming = (intrinsics.loader(d, 1) for d in (variant.source, variant.other))
+    read_x, x_element = _reader(variant.source, variant.reads[0].way, variant, arithmetic)
+    read_incoming, incoming_element = _reader(
+        variant.reads[1].dtype, variant.reads[1].way, variant, arithmetic
+    )
+    load_x, load_incoming = (
+        intrinsics.loader(d, 1) for d in (variant.source, variant.reads[1].dtype)
+    )
     write, write_one = (blocks.writer(variant.source, w, arithmetic) for w in (width, 1))
     batch = depth * width
 
@@ -61,16 +65,9 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
         intrinsics.unrolled(depth, f) for f in (load_packet, store_packet)
     )
 
-    def gelu_sum_backward(
-        x: Any,
-        out: Any,
-        incoming: Any,
-        x_axes: Any,
-        incoming_axes: Any,
-        block_order: Any,
-        elements: Any,
-        scale: Any,
-    ) -> None:
+    def gelu_sum_backward(addresses: Any, plan: Any) -> None:
+        (x, out, incoming), (x_axes, incoming_axes) = addresses, plan.axes
+        block_order, elements, scale = plan.block_order, plan.elements, plan.scale
         xs, weights = cuda.local.array(batch, x_word), cuda.local.array(batch, incoming_word)
         values = cuda.local.array(width, real)
         hop, whole = index(cuda.blockDim.x * width), index(elements & -width)

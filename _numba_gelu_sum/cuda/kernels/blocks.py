@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from ...core.jobs import ITEMSIZE, PACKET, accumulator
+from ...core.operands import ITEMSIZE, PACKET, accumulator
 from ...numerics.arithmetic import Function
 from . import intrinsics
 from .intrinsics import CudaArithmetic
@@ -29,6 +29,20 @@ def unpacker(dtype: str, width: int, arithmetic: CudaArithmetic) -> Function:
     if register_count(dtype, width) == width:
         return arithmetic.jit(lambda words, at, j: decode(words[at + j]))
     return arithmetic.jit(lambda words, at, j: decode(words[at + (j >> 1)] >> 16 * (j & 1)))
+
+
+def term_adder(
+    term: Function, unpack: Function, terms: int, arithmetic: CudaArithmetic
+) -> Function:
+    """add_terms(words, at, j): the sum of `terms` terms of a load, from its element j on."""
+
+    def add_terms(words: Any, at: Any, first: Any) -> Any:
+        subtotal = term(unpack(words, at, first))
+        for j in range(1, terms):
+            subtotal += term(unpack(words, at, first + j))
+        return subtotal
+
+    return arithmetic.jit(add_terms)
 
 
 def writer(dtype: str, width: int, arithmetic: CudaArithmetic) -> Function:

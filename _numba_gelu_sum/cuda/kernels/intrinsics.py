@@ -7,8 +7,9 @@ from llvmlite import ir
 from numba import cuda, types
 from numba.cuda.extending import intrinsic
 
-from ...core.jobs import ITEMSIZE
+from ...core.operands import ITEMSIZE
 from ...numerics.arithmetic import Arithmetic, Function
+from ...numerics.calls import indexed_call
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _REGISTER = {"i16": "h", "i32": "r", "i64": "l", "float": "f"}
@@ -104,15 +105,19 @@ def integer(bits: int) -> Any:
 
 @intrinsic
 def locate(typing: Any, index: Any, axes: Any) -> Any:
-    """The byte offsets, in x and in the result, of the `index`th position of packed axes."""
-    scalar = axes.dtype.dtype
+    """Each operand's byte offset at the `index`th position of some axes.
+
+    An axis comes as (size, magic, shift, *strides), where n // size is
+    high_half(2n * magic) >> shift: a GPU has no instruction for integer division.
+    """
+    scalar, fields = axes.dtype.dtype, range(axes.dtype.count)
     multiply = "mul.wide.s32 $0, $1, $2;" if scalar.bitwidth == 32 else "mul.lo.s64 $0, $1, $2;"
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         rest, table = args
-        offsets = [_I64(0), _I64(0)]
+        offsets = [_I64(0) for _ in fields[3:]]
         for a in range(axes.count):
-            size, magic, shift, *strides = (builder.extract_value(table, [a, k]) for k in range(5))
+            size, magic, shift, *strides = (builder.extract_value(table, [a, k]) for k in fields)
             position = rest
             if a < axes.count - 1:
                 doubled = builder.add(rest, rest)
@@ -124,7 +129,7 @@ def locate(typing: Any, index: Any, axes: Any) -> Any:
                 offsets[k] = builder.add(offsets[k], product)
         return context.make_tuple(builder, signature.return_type, offsets)
 
-    return types.UniTuple(types.int64, 2)(scalar, axes), generate
+    return types.UniTuple(types.int64, len(fields[3:]))(scalar, axes), generate
 
 
 def _access(dtype: str, width: int) -> tuple[str, int]:
@@ -226,13 +231,11 @@ def unrolled(times: int, body: Function) -> Function:
 
     @intrinsic
     def run(typing: Any, arguments: Any) -> Any:
-        function = typing.resolve_value_type(body)
-        call = typing.resolve_function_type(function, (types.int64, *arguments), {})
+        emit = indexed_call(typing, body, arguments)
 
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-            values = [builder.extract_value(args[0], k) for k in range(len(arguments))]
             for i in range(times):
-                context.get_function(function, call)(builder, [_I64(i), *values])
+                emit(context, builder, _I64(i), args[0])
 
         return types.void(arguments), generate
 

@@ -17,8 +17,9 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from ...core.jobs import ITEMSIZE, PACKET
-from ...numerics import gelu
+from ...core.jobs import OUT, X
+from ...core.operands import ITEMSIZE, PACKET
+from ...numerics import terms
 from ...numerics.arithmetic import Function
 from ..plan import Variant
 from . import blocks, intrinsics
@@ -26,45 +27,43 @@ from . import blocks, intrinsics
 
 def build(variant: Variant, capability: tuple[int, int]) -> Function:
     source, width, lanes, depth = variant.source, variant.width, variant.lanes, variant.depth
-    arithmetic = intrinsics.CudaArithmetic(source, capability)
+    arithmetic = intrinsics.CudaArithmetic(variant.term.dtype, capability)
     real, index, locate = arithmetic.real, intrinsics.integer(variant.index_bits), intrinsics.locate
     int32 = intrinsics.integer(32)
-    term, carry = gelu.term(variant.form, arithmetic), arithmetic.carry()
+    term, carry = terms.function(variant.term, arithmetic), arithmetic.carry()
 
     # Steps between carries: as many uncompensated additions as the dtype's error bound allows.
     size = ITEMSIZE[source]
     carry_steps = 32 if size == 2 else max(depth, 8)
     # Narrow loads cannot afford a bounds check each, so whole batches skip them. Wide loads keep
     # theirs: without those branches, ptxas saves registers by issuing one load at a time.
-    unchecked = width == 1 and variant.form != "identity"
+    unchecked = width == 1 and variant.term.function != "identity"
     lookahead = depth - 1 if unchecked else 0
     ragged = variant.family == "ragged"
-    slot_outputs = width if variant.family == "columns" else 1
-    outputs, terms = lanes * slot_outputs, width // slot_outputs
+    slot_outputs = variant.slot_outputs
+    outputs = lanes * slot_outputs
     word, registers = blocks.register_type(source), blocks.register_count(source, width)
     batch_registers = depth * lanes * registers
 
     load, load_one = intrinsics.loader(source, width), intrinsics.loader(source, 1)
     unrolled, unpack = intrinsics.unrolled, blocks.unpacker(source, width, arithmetic)
-    write = blocks.writer(variant.other, slot_outputs, arithmetic)
-    write_one = blocks.writer(variant.other, 1, arithmetic) if slot_outputs > 1 else write
+    add_terms = blocks.term_adder(term, unpack, width // slot_outputs, arithmetic)
+    write = blocks.writer(variant.target, slot_outputs, arithmetic)
+    write_one = blocks.writer(variant.target, 1, arithmetic) if slot_outputs > 1 else write
     add_slices, scale = blocks.slice_adder(outputs, arithmetic), blocks.scaler(outputs, arithmetic)
 
     @arithmetic.jit
     def load_step(d: Any, words: Any, starts: Any, reduced: Any, walk: Any) -> None:
         step, hop, end, whole = walk
         if whole or index(step + d * hop) < end:
-            offset = locate(index(step + d * hop), reduced)[0]
+            offset = locate(index(step + d * hop), reduced)[X]
             for lane in range(lanes):
                 load(starts[lane] + offset, words, (d * lanes + lane) * registers)
 
     @arithmetic.jit
     def add_output(k: Any, sums: Any, words: Any, d: Any) -> None:
         at = (d * lanes + k // slot_outputs) * registers
-        subtotal = term(unpack(words, at, k % slot_outputs))
-        for j in range(1, terms):
-            subtotal += term(unpack(words, at, j))
-        sums[k] += subtotal
+        sums[k] += add_terms(words, at, k % slot_outputs)
 
     add_outputs = unrolled(outputs, add_output)
 
@@ -100,7 +99,7 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
     ) -> None:
         slot, hop, end = owned
         if index(slot + lane * hop) < end:
-            address = out + locate(index(slot + lane * hop), kept)[1]
+            address = out + locate(index(slot + lane * hop), kept)[OUT]
             if slot_outputs == 1 or wide:
                 write(address, sums, lane * slot_outputs)
             else:
@@ -109,27 +108,14 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
 
     store_lanes = unrolled(lanes, store_lane)
 
-    def gelu_sum_sweep(
-        x: Any,
-        out: Any,
-        part_stride: Any,
-        kept: Any,
-        reduced: Any,
-        slots: Any,
-        steps: Any,
-        long_parts: Any,
-        long_steps: Any,
-        short_steps: Any,
-        slices_log2: Any,
-        output_stride: Any,
-        wide_store: Any,
-        repeats: Any,
-        divisor: Any,
-    ) -> None:
-        slices = index(1 << slices_log2)
+    def gelu_sum_sweep(addresses: Any, plan: Any) -> None:
+        kept, reduced, slots, steps = plan.kept, plan.reduced, plan.slots, plan.steps
+        long_parts, long_steps, short_steps = plan.long_parts, plan.long_steps, plan.short_steps
+        slices = index(1 << plan.slices_log2)
         rank = index(cuda.threadIdx.y & (slices - 1))
-        block_slots = index(cuda.blockDim.x * int32(cuda.blockDim.y >> slices_log2))
-        slot = index(int32(cuda.threadIdx.y >> slices_log2) * cuda.blockDim.x + cuda.threadIdx.x)
+        block_slots = index(cuda.blockDim.x * int32(cuda.blockDim.y >> plan.slices_log2))
+        group = int32(cuda.threadIdx.y >> plan.slices_log2)
+        slot = index(group * cuda.blockDim.x + cuda.threadIdx.x)
         slot = index(slot + cuda.blockIdx.x * lanes * block_slots)
 
         starts, totals = cuda.local.array(lanes, np.int64), cuda.local.array(outputs, real)
@@ -137,7 +123,7 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
         for lane in range(lanes):
             # A lane past the last slot repeats it and stores nothing.
             owned = min(index(slot + lane * block_slots), index(slots - 1))
-            starts[lane] = x + locate(owned, kept)[0]
+            starts[lane] = addresses[X] + locate(owned, kept)[X]
         for k in range(outputs):
             totals[k] = recent[k] = real(0)
         if ragged:  # `steps` comes as the row's length in elements
@@ -167,8 +153,9 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
         add_slices(totals, slices)
         if rank != 0:
             return
-        scale(totals, repeats, divisor)
-        out += cuda.blockIdx.y * part_stride
-        store_lanes((out, totals, kept, (slot, block_slots, slots), output_stride, wide_store))
+        scale(totals, plan.repeats, plan.divisor)
+        out = addresses[OUT] + cuda.blockIdx.y * plan.part_stride
+        owned_slots = slot, block_slots, slots
+        store_lanes((out, totals, kept, owned_slots, plan.output_stride, plan.wide_store))
 
     return gelu_sum_sweep

@@ -8,8 +8,9 @@ from typing import Any
 
 from numba import cuda
 
-from ...core.jobs import ITEMSIZE, PACKET
-from ...numerics import gelu
+from ...core.jobs import OUT, X
+from ...core.operands import ITEMSIZE, PACKET
+from ...numerics import terms
 from ...numerics.arithmetic import Function
 from ..plan import Variant
 from . import blocks, intrinsics
@@ -17,15 +18,19 @@ from . import blocks, intrinsics
 
 def build(variant: Variant, capability: tuple[int, int]) -> Function:
     source, width, size = variant.source, variant.width, ITEMSIZE[variant.source]
-    arithmetic = intrinsics.CudaArithmetic(source, capability)
+    arithmetic = intrinsics.CudaArithmetic(variant.term.dtype, capability)
     real, index, locate = arithmetic.real, intrinsics.integer(variant.index_bits), intrinsics.locate
     int32, word = intrinsics.integer(32), blocks.register_type(source)
     depth, edge, registers = variant.depth, PACKET // size, blocks.register_count(source, width)
     shared_memory, (_, put) = intrinsics.shared_memory(), intrinsics.shared_access(source)
-    term, unpack = gelu.term(variant.form, arithmetic), blocks.unpacker(source, width, arithmetic)
+    term, unpack = (
+        terms.function(variant.term, arithmetic),
+        blocks.unpacker(source, width, arithmetic),
+    )
+    add_terms = blocks.term_adder(term, unpack, width, arithmetic)
     load_one, (copy, wait) = intrinsics.loader(source, 1), intrinsics.packet_copier(capability)
     load_staged = intrinsics.loader(source, width, shared=True)
-    write, scale = blocks.writer(variant.other, 1, arithmetic), blocks.scaler(1, arithmetic)
+    write, scale = blocks.writer(variant.target, 1, arithmetic), blocks.scaler(1, arithmetic)
 
     @arithmetic.jit
     def stage(tile: Any, base: Any, first: Any, end: Any) -> None:
@@ -49,13 +54,10 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
     def add_load(at: Any) -> Any:
         words = cuda.local.array(registers, word)
         load_staged(at, words, 0)
-        subtotal = term(unpack(words, 0, 0))
-        for j in range(1, width):
-            subtotal += term(unpack(words, 0, j))
-        return subtotal
+        return add_terms(words, 0, 0)
 
     @arithmetic.jit
-    def add_terms(at: Any, hop: Any, end: Any) -> Any:
+    def add_output(at: Any, hop: Any, end: Any) -> Any:
         # The planner keeps this short enough to need no compensation.
         total, last_whole = real(0), int32(end - (depth - 1) * hop)
         while at < last_whole:
@@ -69,32 +71,21 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
             at = int32(at + hop)
         return total
 
-    def gelu_sum_tiles(
-        x: Any,
-        out: Any,
-        kept: Any,
-        outputs: Any,
-        tile_outputs: Any,
-        output_bytes: Any,
-        hop: Any,
-        span: Any,
-        repeats: Any,
-        divisor: Any,
-    ) -> None:
-        tile, sums = shared_memory(), cuda.local.array(1, real)
-        output = index(cuda.blockIdx.x * tile_outputs)
-        end = min(index(output + tile_outputs), outputs)
-        start = x + output * output_bytes
+    def gelu_sum_tiles(addresses: Any, plan: Any) -> None:
+        x, tile, sums = addresses[X], shared_memory(), cuda.local.array(1, real)
+        output = index(cuda.blockIdx.x * plan.tile_outputs)
+        end = min(index(output + plan.tile_outputs), plan.outputs)
+        start = x + output * plan.output_bytes
         base, first = start & -PACKET, int32(start & (PACKET - 1))
-        stage(tile, base, first, int32(first + (end - output) * output_bytes))
+        stage(tile, base, first, int32(first + (end - output) * plan.output_bytes))
 
         output = index(output + cuda.threadIdx.x)
         while output < end:
-            offset, out_offset = locate(output, kept)
-            at = int32(tile + x + offset - base)
-            sums[0] = add_terms(at, hop, int32(at + span))
-            scale(sums, repeats, divisor)
-            write(out + out_offset, sums, 0)
+            offsets = locate(output, plan.kept)
+            at = int32(tile + x + offsets[X] - base)
+            sums[0] = add_output(at, plan.hop, int32(at + plan.span))
+            scale(sums, plan.repeats, plan.divisor)
+            write(addresses[OUT] + offsets[OUT], sums, 0)
             output = index(output + cuda.blockDim.x)
 
     return gelu_sum_tiles

@@ -1,58 +1,64 @@
 """The grid of the backward kernel, and the way it reads each operand."""
 
-import numpy as np
+from typing import NamedTuple
 
-from ...core.jobs import ITEMSIZE, PACKET, Axis, Gradient, Operand, ceil_div, count
-from .common import FEW_THREADS, Launch, Variant, index_bits, integer, pack, real
+from ...core.jobs import OUT, Axis, Elementwise, X, count
+from ...core.operands import ITEMSIZE, PACKET, Operand, ceil_div
+from .launches import FEW_THREADS, Axes, AxesOfEach, Index, Launch, Read, Real, Variant, index_bits
 
 _SHEET = 1 << 20  # bytes of incoming gradient that are worth keeping in L2
 _DEPTH = 2
 
 
-def plan_gradient(job: Gradient) -> Launch:
-    x, incoming = job.x, job.incoming
-    elements, width = count(x.axes), PACKET // ITEMSIZE[x.dtype]
-    bits = index_bits(x.axes, incoming.axes)
-    block_elements = FEW_THREADS * _DEPTH * width
+class Arguments(NamedTuple):
+    axes: AxesOfEach  # for each operand that is read
+    block_order: Axes  # leads from a block's index to its first element
+    elements: Index
+    scale: Real
 
-    # Blocks that need the same stretch of a large incoming gradient run at the same time, so
-    # that it comes from memory once and not once for every position of the reduced axis.
-    sheet = count(_leading(incoming.axes))
-    sheets = elements // sheet if sheet * ITEMSIZE[incoming.dtype] >= _SHEET else 1
+
+def plan(job: Elementwise) -> Launch:
+    x, elements = job.operands[X], count(job.axes[X])
+    width = PACKET // ITEMSIZE[x.dtype]
+    block_elements = FEW_THREADS * _DEPTH * width
+    reads, axes, sheets = [], [], 1
+    for operand, own in zip(job.operands, job.axes, strict=True):
+        if operand.role != "out":
+            reads.append(Read(operand.role, operand.dtype, _way_to_read(operand, own, width)))
+            axes.append(own)
+        # Blocks that need the same stretch of a large incoming gradient run at the same time, so
+        # that it comes from memory once and not once for every position of the reduced axis.
+        if operand.role == "incoming" and _sheet(own) * ITEMSIZE[operand.dtype] >= _SHEET:
+            sheets = elements // _sheet(own)
     sheet_blocks = ceil_div(elements, sheets * block_elements)
-    order = (Axis(sheets, sheet_blocks * block_elements), Axis(sheet_blocks, block_elements))
+    order = Axis(sheets, (sheet_blocks * block_elements,)), Axis(sheet_blocks, (block_elements,))
 
     variant = Variant(
         "backward",
+        job.term,
         x.dtype,
-        incoming.dtype,
-        job.form,
+        job.operands[OUT].dtype,
         width,
         depth=_DEPTH,
-        index_bits=bits,
-        ranks=(len(x.axes), len(incoming.axes)),
-        reads=(_way_to_read(x, width), _way_to_read(incoming, width)),
+        index_bits=index_bits(elements, sum(axes, ())),
+        ranks=tuple(map(len, axes)),
+        reads=tuple(reads),
     )
-    arguments = (
-        *[np.int64(0)] * 3,
-        *(pack(axes, bits) for axes in (x.axes, incoming.axes, order)),
-        integer(elements, bits),
-        real(job.scale, x.dtype),
-    )
-    return Launch(variant, (sheets * sheet_blocks, 1), (FEW_THREADS, 1), 0, arguments, (0, 1, 2))
+    arguments = Arguments(tuple(axes), order, elements, job.scale)
+    return Launch(variant, job.operands, (sheets * sheet_blocks, 1), (FEW_THREADS, 1), 0, arguments)
 
 
-def _way_to_read(operand: Operand, width: int) -> str:
-    size, (first, *others) = ITEMSIZE[operand.dtype], operand.axes
+def _way_to_read(operand: Operand, axes: tuple[Axis, ...], width: int) -> str:
+    size, (first, *others) = ITEMSIZE[operand.dtype], axes
     if others and first.size % width:
         return "gather"
-    if first.stride == 0:
+    if first.strides == (0,):
         return "repeat"
     alignment = min(PACKET, width * size)
-    aligned = all(o % alignment == 0 for o in (operand.phase, *(a.stride for a in others)))
-    return "wide" if first.stride == size and aligned else "gather"
+    aligned = all(o % alignment == 0 for o in (operand.phase, *(a.strides[0] for a in others)))
+    return "wide" if first.strides == (size,) and aligned else "gather"
 
 
-def _leading(axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
-    """The axes before the first one that repeats."""
-    return axes[: next((a for a, axis in enumerate(axes) if axis.stride == 0), len(axes))]
+def _sheet(axes: tuple[Axis, ...]) -> int:
+    """The elements that come before the operand first repeats itself."""
+    return count(axes[: next((a for a, axis in enumerate(axes) if axis.strides == (0,)), None)])

@@ -3,30 +3,30 @@
 import math
 from typing import NamedTuple
 
-import numpy as np
-
 from ...core.jobs import (
-    ITEMSIZE,
-    PACKET,
+    OUT,
+    PARTIALS,
     Axis,
     Reduction,
-    accumulator,
-    ceil_div,
+    X,
     count,
     merge,
     most_parts,
+    scaled,
     split,
 )
-from .common import (
+from ...core.operands import ITEMSIZE, PACKET, accumulator, ceil_div
+from .launches import (
     FEW_THREADS,
     WARP,
+    Axes,
+    Index,
+    Int64,
     Launch,
+    Real,
     Variant,
     index_bits,
     inner_outputs,
-    integer,
-    pack,
-    reduction_launch,
     transposes,
 )
 
@@ -48,90 +48,119 @@ _STRIDED_SHAPES = ((4, (8, 4)), (math.inf, (4, 8)))
 _FEW_OUTPUTS_SHAPE = (1, 16)
 
 
-class _Walk(NamedTuple):
+class Arguments(NamedTuple):
+    part_stride: Int64  # bytes between the sums of one part and the next
+    kept: Axes  # in slots
+    reduced: Axes  # in steps
+    slots: Index
+    steps: Index  # for ragged rows, their length in elements
+    long_parts: Index  # so many parts have `long_steps`, and the rest have `short_steps`
+    long_steps: Index
+    short_steps: Index
+    slices_log2: Index
+    output_stride: Index  # bytes between the outputs of a slot
+    wide_store: Index  # whether one instruction can store them all
+    repeats: Real
+    divisor: Real
+
+
+class _Work(NamedTuple):
+    """A job as a family sees it."""
+
     family: str
+    size: int  # bytes in an element
     width: int
+    slot_outputs: int
+    slots: int
+    inner: int  # slots that lie side by side
+    terms: int
+    steps: int
+    coalescing: int  # the fewest slices worth having
+
+
+class _Walk(NamedTuple):
     lanes: int
     depth: int
     across: int  # blockDim.x: neighbouring slots
     slices: int
     groups: int  # further slots; blockDim.y is slices * groups
     parts: int
-    cuts: tuple[int, int, int]  # so many parts have so many steps, and the rest have this many
+    cuts: tuple[int, int, int]  # long_parts, long_steps, short_steps
 
 
 def plan(job: Reduction, family: str, multiprocessors: int) -> tuple[Launch, ...]:
-    job = _in_patches(job, family)
-    choose = _spread if count(job.kept) * count(job.reduced) <= _SMALL else _walk
-    walk = choose(job, family, multiprocessors, most_parts(job))
+    work = _measure(job, family)
+    if work.terms * work.size <= _RUN and transposes(job):
+        job = _in_patches(job, work)
+        work = _measure(job, family)
+    small = work.slots * work.slot_outputs * work.terms <= _SMALL
+    walk = (_spread if small else _walk)(job, work, multiprocessors)
     if walk.parts == 1:
-        return (_sweep(job, walk),)
+        return (_sweep(job, work, walk),)
     first, second = split(job, walk.parts)
-    return _sweep(first, walk), _sweep(second, _walk(second, "strided", multiprocessors, 1))
+    adding = _measure(second, "strided")
+    return _sweep(first, work, walk), _sweep(second, adding, _walk(second, adding, multiprocessors))
 
 
-def _measure(job: Reduction, family: str) -> tuple[int, int, int, int, int]:
-    """Width, slots, the slots that lie side by side, steps, and the fewest slices worth having."""
-    size = ITEMSIZE[job.source]
+def _measure(job: Reduction, family: str) -> _Work:
+    size, terms = ITEMSIZE[job.operands[X].dtype], count(job.reduced)
     width = 1 if family == "strided" else PACKET // size
     slot_outputs = width if family == "columns" else 1
-    slots, inner = count(job.kept) // slot_outputs, max(1, inner_outputs(job) // slot_outputs)
-    steps = count(job.reduced) // (width // slot_outputs)
+    slots, inner = count(job.kept) // slot_outputs, inner_outputs(job) // slot_outputs or 1
+    steps = terms // (width // slot_outputs)
 
     # Slices fill out the run of memory that a narrow row of slots leaves.
-    run = min(_RUN // (width * size), WARP)
-    affordable = max(steps // 4, min(steps // 2, 2))
-    return width, slots, inner, steps, _floor_power_of_two(min(ceil_div(run, inner), affordable))
+    run, coalescing = min(_RUN // (width * size), WARP), 1
+    if inner < run:
+        affordable = max(steps // 4, min(steps // 2, 2))
+        coalescing = _floor_power_of_two(min(ceil_div(run, inner), affordable))
+    return _Work(family, size, width, slot_outputs, slots, inner, terms, steps, coalescing)
 
 
-def _in_patches(job: Reduction, family: str) -> Reduction:
+def _in_patches(job: Reduction, work: _Work) -> Reduction:
     """Reorder the slots where the result is a transpose of x and the sums are short.
 
     A warp that follows x scatters its stores, and one that follows the result scatters its loads.
     So it takes a patch: a few slots along x, and then the same few further along the result.
     """
-    if not transposes(job) or count(job.reduced) * ITEMSIZE[job.source] > _RUN:
-        return job
     first, *others = job.kept
-    width, _, _, steps, _ = _measure(job, family)
-    slot_outputs = width if family == "columns" else 1
 
     def requests(side: int) -> float:
         """For each output, when the patch has `side` slots along x."""
-        return steps / (side * slot_outputs) + _LOADS_PER_STORE * side / WARP
+        return work.steps / (side * work.slot_outputs) + _LOADS_PER_STORE * side / WARP
 
-    sides = (n for n in range(1, WARP + 1) if first.size % (n * slot_outputs) == 0)
+    sides = (n for n in range(1, WARP + 1) if first.size % (n * work.slot_outputs) == 0)
     side = min(sides, key=requests)
     if requests(side) >= requests(WARP):
         return job
-    size = side * slot_outputs
-    others.append(Axis(first.size // size, first.stride * size, first.out_stride * size))
-    others.sort(key=lambda axis: abs(axis.out_stride))
-    return job._replace(kept=merge([first._replace(size=size), *others]))
+    size = side * work.slot_outputs
+    others.append(Axis(first.size // size, scaled(first.strides, size)))
+    others.sort(key=lambda axis: abs(axis.strides[OUT]))
+    return job._replace(kept=merge([(size, first.strides), *others], len(job.operands)))
 
 
-def _spread(job: Reduction, family: str, multiprocessors: int, part_limit: int) -> _Walk:
+def _spread(job: Reduction, work: _Work, multiprocessors: int) -> _Walk:
     """For a small input: one batch of loads for each thread, in blocks as narrow as that takes."""
-    width, slots, inner, steps, coalescing = _measure(job, family)
-    depth, most_across = 4, min(inner, slots, WARP)
-    sharing = max(coalescing, min(ceil_div(steps, depth), multiprocessors * _RESIDENT // slots))
+    slots, steps, depth = work.slots, work.steps, 4
+    most_across = min(work.inner, slots, WARP)
+    filling = multiprocessors * _RESIDENT // slots
+    sharing = max(work.coalescing, min(ceil_div(steps, depth), filling))
     slices = _floor_power_of_two(2 * sharing - 1)
     across = min(most_across, max(2, _THREADS // slices))
     slices, parts = min(slices, _floor_power_of_two(2 * _THREADS // across)), 1
     if steps > slices * depth * _BATCHES and sharing >= 2 * slices:
         across, slices = most_across, _floor_power_of_two(FEW_THREADS // most_across)
-        parts = min(ceil_div(sharing, slices), part_limit)
-    groups = max(1, min(FEW_THREADS // (across * slices), ceil_div(slots, across)))
-    return _Walk(
-        family, width, 1, depth, across, slices, groups, *_cut(steps, parts, slices * depth, False)
-    )
+        parts = min(ceil_div(sharing, slices), most_parts(job))
+    groups = min(FEW_THREADS // (across * slices), ceil_div(slots, across)) or 1
+    return _Walk(1, depth, across, slices, groups, *_cut(steps, parts, slices * depth, False))
 
 
-def _walk(job: Reduction, family: str, multiprocessors: int, part_limit: int) -> _Walk:
+def _walk(job: Reduction, work: _Work, multiprocessors: int) -> _Walk:
     """For a large input, which is bound by bandwidth, and for a second pass."""
-    size, resident = ITEMSIZE[job.source], multiprocessors * _RESIDENT
-    width, slots, inner, steps, coalescing = _measure(job, family)
-    lanes, depth = _thread_shape(job, family, slots, steps // coalescing)
+    _, size, width, _, slots, inner, terms, steps, coalescing = work
+    second_pass = job.operands[X].array == PARTIALS
+    resident, part_limit = multiprocessors * _RESIDENT, 1 if second_pass else most_parts(job)
+    lanes, depth = _FEW_OUTPUTS_SHAPE if second_pass else _thread_shape(work)
     owners = ceil_div(slots, lanes)
 
     # Threads to a slot: enough to fill the GPU once at any price, and to fill it many times over
@@ -144,11 +173,11 @@ def _walk(job: Reduction, family: str, multiprocessors: int, part_limit: int) ->
     if across < min(inner, owners) and owners < _THREADS:
         across = ceil_div(owners, ceil_div(owners, across))  # no nearly empty last block
     medium = slots * steps * width * size <= _MEDIUM_BYTES and steps <= _MEDIUM_STEPS
-    if (medium and width > 1) or job.form == "identity":
+    if (medium and width > 1) or second_pass:
         # Rather than split, spread the slots over more blocks.
         filling = max(ceil_div(owners * _THREADS, resident), _THREADS * depth // max(steps, 1))
         across = min(across, max(2, filling))
-    if job.form == "identity":
+    if second_pass:
         sharing *= 2  # a second pass is all latency: aim at one batch for each thread
 
     plenty = across * sharing < _THREADS or owners * (FEW_THREADS // across) >= 5 * resident
@@ -158,88 +187,73 @@ def _walk(job: Reduction, family: str, multiprocessors: int, part_limit: int) ->
 
     # What one block cannot share out goes to several, and costs scratch and a second pass.
     blocks, batch = ceil_div(owners, across * groups), slices * depth
-    cheap = count(job.reduced) * size // (_SPLIT_SHARE * ITEMSIZE[accumulator(job.source)])
+    cheap = terms * size // (_SPLIT_SHARE * ITEMSIZE[accumulator(job.term.dtype)])
     many = min(often // slices, _SPLIT_BLOCKS * multiprocessors // blocks, cheap)
     parts = max(1, min(max(once // slices, many), part_limit, 65535))
     if steps <= batch * 2 * _BATCHES:
         parts = 1  # a second launch would take longer than finishing alone
     taper = parts * blocks * threads > resident and 4 <= parts <= part_limit // 2
-    return _Walk(
-        family, width, lanes, depth, across, slices, groups, *_cut(steps, parts, batch, taper)
-    )
+    return _Walk(lanes, depth, across, slices, groups, *_cut(steps, parts, batch, taper))
 
 
 def _cut(steps: int, parts: int, batch: int, taper: bool) -> tuple[int, tuple[int, int, int]]:
     """Parts of whole batches. Short ones at the end keep the GPU from idling behind long ones."""
-    long_steps = max(1, ceil_div(steps, parts * batch)) * batch
-    short_steps = ceil_div(long_steps, _TAPER * batch) * batch
-    long_parts = parts = max(1, ceil_div(steps, long_steps))
+    long_steps = short_steps = (ceil_div(steps, parts * batch) or 1) * batch
+    long_parts = parts = ceil_div(steps, long_steps) or 1
     if taper:
-        long_parts = parts * 3 // 4
+        long_parts, short_steps = parts * 3 // 4, ceil_div(long_steps, _TAPER * batch) * batch
         parts = long_parts + ceil_div(steps - long_parts * long_steps, short_steps)
     return parts, (long_parts, long_steps, short_steps)
 
 
-def _thread_shape(job: Reduction, family: str, slots: int, steps: int) -> tuple[int, int]:
-    if family == "strided" and (slots < 64 or job.form == "identity"):
+def _thread_shape(work: _Work) -> tuple[int, int]:
+    if work.family == "strided" and work.slots < 64:
         return _FEW_OUTPUTS_SHAPE
-    shapes = _STRIDED_SHAPES if family == "strided" else _WIDE_SHAPES
-    if family == "ragged":  # rows differ in their edges, so a thread takes only one
+    shapes = _STRIDED_SHAPES if work.family == "strided" else _WIDE_SHAPES
+    if work.family == "ragged":  # rows differ in their edges, so a thread takes only one
         return shapes[-1][1]
-    return next(shape for most, shape in shapes if steps <= most)
+    return next(shape for most, shape in shapes if work.steps // work.coalescing <= most)
 
 
-def _sweep(job: Reduction, walk: _Walk) -> Launch:
-    kept, reduced, column = job.kept, job.reduced, job.kept[0]
-    bits = index_bits(kept, reduced, scale=walk.width)
-    slot_outputs = walk.width if walk.family == "columns" else 1
-    if walk.family == "columns":
-        kept = _in_units_of(walk.width, kept)
-    elif walk.family != "strided":
-        reduced = _in_units_of(walk.width, reduced)
-    steps = count(job.reduced if walk.family == "ragged" else reduced)
+def _sweep(job: Reduction, work: _Work, walk: _Walk) -> Launch:
+    family, _, width, slot_outputs, slots, _, terms, steps, _ = work
+    lanes, depth, across, slices, groups, parts, cuts = walk
+    kept, reduced, out = job.kept, job.reduced, job.operands[OUT]
+    if family == "columns":
+        kept = _in_units_of(width, kept)
+    elif family != "strided":
+        reduced = _in_units_of(width, reduced)
 
-    target_size = ITEMSIZE[job.target]
-    store = min(PACKET, slot_outputs * target_size)
-    offsets = [job.out_phase, *(axis.out_stride for axis in kept)]
-    wide_store = column.out_stride == target_size and all(o % store == 0 for o in offsets)
-
-    threads = walk.across * walk.slices * walk.groups
-    sums = threads * walk.lanes * slot_outputs if walk.slices > 1 else 0
-    integers = (
-        count(kept),
-        steps,
-        *walk.cuts,
-        walk.slices.bit_length() - 1,
-        column.out_stride,
-        wide_store,
+    target_size, output_stride = ITEMSIZE[out.dtype], job.kept[0].strides[OUT]
+    offsets = out.phase
+    for axis in kept:
+        offsets |= axis.strides[OUT]
+    wide_store = output_stride == target_size and not offsets % PACKET % (
+        slot_outputs * target_size
     )
-    return reduction_launch(
-        job,
-        Variant(
-            *(walk.family, job.source, job.target, job.form),
-            width=walk.width,
-            lanes=walk.lanes,
-            depth=walk.depth,
-            index_bits=bits,
-            ranks=(len(kept), len(reduced)),
+
+    part_stride = slots * slot_outputs * target_size
+    sums = across * slices * groups * lanes * slot_outputs if slices > 1 else 0
+    bits = index_bits(max(slots * slot_outputs, terms), kept + reduced)
+    dtypes, ranks = (job.operands[X].dtype, out.dtype), (len(kept), len(reduced))
+    return Launch(
+        Variant(family, job.term, *dtypes, width, lanes, depth, bits, ranks, (), slot_outputs),
+        job.operands,
+        (ceil_div(slots, across * groups * lanes), parts),
+        (across, slices * groups),
+        sums * ITEMSIZE[accumulator(job.term.dtype)],
+        Arguments(
+            *(part_stride, kept, reduced, slots, terms if family == "ragged" else steps, *cuts),
+            *(slices.bit_length() - 1, output_stride, wide_store, job.repeats, job.divisor),
         ),
-        grid=(ceil_div(count(kept), walk.across * walk.groups * walk.lanes), walk.parts),
-        block=(walk.across, walk.slices * walk.groups),
-        shared_bytes=sums * ITEMSIZE[accumulator(job.source)],
-        arguments=(
-            np.int64(count(job.kept) * target_size),
-            pack(kept, bits),
-            pack(reduced, bits),
-            *(integer(value, bits) for value in integers),
-        ),
+        parts * part_stride if parts > 1 else 0,
     )
 
 
 def _in_units_of(width: int, axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
-    size, stride, out_stride = axes[0]
-    return (Axis(size // width, stride * width, out_stride * width), *axes[1:])
+    size, strides = axes[0]
+    return (Axis(size // width, scaled(strides, width)), *axes[1:])
 
 
 def _floor_power_of_two(n: int) -> int:
-    return 1 << max(n, 1).bit_length() - 1
+    return 1 << (n or 1).bit_length() - 1

@@ -1,20 +1,21 @@
 """When the tiles kernel is used, and how large its tiles are."""
 
 import math
+from typing import NamedTuple
 
-import numpy as np
-
-from ...core.jobs import ITEMSIZE, PACKET, Reduction, ceil_div, count
-from .common import (
+from ...core.jobs import OUT, Reduction, X, count
+from ...core.operands import ITEMSIZE, PACKET, ceil_div
+from .launches import (
     FEW_THREADS,
     WARP,
+    Axes,
+    Index,
+    Int32,
     Launch,
+    Real,
     Variant,
     index_bits,
     inner_outputs,
-    integer,
-    pack,
-    reduction_launch,
     transposes,
 )
 
@@ -25,16 +26,27 @@ _FEW_TERMS = 5  # up to which scattered stores cost more than a sweep's narrow l
 _TERMS = 8  # in one turn of a thread's loop
 
 
+class Arguments(NamedTuple):
+    kept: Axes
+    outputs: Index
+    tile_outputs: Int32
+    output_bytes: Int32  # of x, for each output
+    hop: Int32  # bytes from one read of an output's terms to the next
+    span: Int32  # bytes from its first read to the end of its last
+    repeats: Real
+    divisor: Real
+
+
 def fits(job: Reduction) -> bool:
-    expected = size = ITEMSIZE[job.source]
-    for axis in sorted(job.kept + job.reduced, key=lambda axis: axis.stride):
-        if axis.size > 1 and axis.stride != expected:
-            return False
-        expected *= axis.size
+    expected = size = ITEMSIZE[job.operands[X].dtype]
     inner, terms_bytes = inner_outputs(job), job.reduced[0].size * size
     if len(job.reduced) > 1 or inner >= WARP or not size < terms_bytes <= _MOST:
         return False
-    if transposes(job) and job.reduced[0].size <= _FEW_TERMS:
+    for axis in sorted(job.kept + job.reduced, key=lambda axis: axis.strides[X]):
+        if axis.size > 1 and axis.strides[X] != expected:
+            return False
+        expected *= axis.size
+    if job.reduced[0].size <= _FEW_TERMS and transposes(job):
         return False
     if inner > 1:
         return inner * terms_bytes > _LEAST
@@ -44,30 +56,39 @@ def fits(job: Reduction) -> bool:
 
 
 def plan(job: Reduction) -> Launch:
-    size, inner, length = ITEMSIZE[job.source], inner_outputs(job), job.reduced[0].size
-    outputs, bits = count(job.kept), index_bits(job.kept, job.reduced)
-    width = _width(job)
+    source, target = job.operands[X].dtype, job.operands[OUT].dtype
+    size, inner, length = ITEMSIZE[source], inner_outputs(job), job.reduced[0].size
+    outputs, width = count(job.kept), _width(job)
     rounds = max(1, min(_THREAD_BYTES // (length * size), outputs >> 17))
     tile_outputs = FEW_THREADS * rounds // inner * inner
-    integers = tile_outputs, length * size, inner * width * size, inner * length * size
-    return reduction_launch(
-        job,
+    return Launch(
         Variant(
-            *("tiles", job.source, job.target, job.form),
+            *("tiles", job.term, source, target),
             width=width,
             depth=max(1, _TERMS // width),
-            index_bits=bits,
+            index_bits=index_bits(outputs, job.kept + job.reduced),
             ranks=(len(job.kept),),
         ),
+        job.operands,
         grid=(ceil_div(outputs, tile_outputs), 1),
         block=(FEW_THREADS, 1),
         shared_bytes=tile_outputs * length * size + PACKET,
-        arguments=(pack(job.kept, bits), integer(outputs, bits), *map(np.int32, integers)),
+        arguments=Arguments(
+            job.kept,
+            outputs,
+            tile_outputs,
+            output_bytes=length * size,
+            hop=inner * width * size,
+            span=inner * length * size,
+            repeats=job.repeats,
+            divisor=job.divisor,
+        ),
     )
 
 
 def _width(job: Reduction) -> int:
     """Terms in one read of shared memory."""
-    size = ITEMSIZE[job.source]
-    aligned = math.gcd(PACKET, job.reduced[0].size * size, job.x_phase)
+    x = job.operands[X]
+    size = ITEMSIZE[x.dtype]
+    aligned = math.gcd(PACKET, job.reduced[0].size * size, x.phase)
     return aligned // size if aligned >= 8 and inner_outputs(job) == 1 else 1

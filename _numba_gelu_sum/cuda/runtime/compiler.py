@@ -1,48 +1,85 @@
-"""A planned launch as a cubin. Needs the CUDA compiler but no GPU."""
+"""A planned launch as a cubin. Needs the CUDA compiler but no GPU.
 
+Every private name and layout of numba-cuda that the library relies on is in this file.
+"""
+
+import contextlib
+import functools
 import re
+import struct
+import warnings
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
 
-from cuda.bindings import nvjitlink
+import numpy as np
 
 from ...core import disk_cache
-from ...frontend.torch_internals import compiling_for, load_numba_cuda
+from ...core.jobs import OUT, X
+from ...core.operands import ITEMSIZE
 from ..plan import Launch
 from . import toolkit
+from .parameters import parameter_types
+
+PlainKernel = Callable[[], Any]  # defines `gelu_sum_kernel`, which imports Numba, and returns it
 
 
-def cubin(launch: Launch, capability: tuple[int, int]) -> tuple[bytes, bytes]:
+class PlainParameters:
+    """Packs the plain kernel's two arrays as Numba's own launch would.
+
+    An array is (owner, parent, elements, itemsize, address, *shape, *strides) in 64-bit words.
+    """
+
+    address_slots = 4, 15
+    _struct = struct.Struct("20q")
+
+    def pack(self, launch: Launch) -> bytes:
+        (r, along_r), (b, along_b), (d, along_d) = launch.arguments
+        size = ITEMSIZE[launch.variant.source]
+        x = 0, 0, r * b * d, size, 0, r, b, d, along_r[X], along_b[X], along_d[X]
+        out = 0, 0, b * d, size, 0, b, d, along_b[OUT], along_d[OUT]
+        return self._struct.pack(*x, *out)
+
+
+def cubin(launch: Launch, capability: tuple[int, int], plain: PlainKernel) -> tuple[bytes, bytes]:
     """The kernel's name and machine code. PTX would fail on a driver older than the compiler."""
 
     def build() -> bytes:
-        text = ptx(launch, capability)
+        text = ptx(launch, capability, plain)
         (name,) = re.findall(r"\.entry (\w+)", text)
-        return name.encode() + b"\0" + _assemble(text, capability)
+        return name.encode() + b"\0" + assemble(text, capability)
 
     key = launch.variant, capability, toolkit.require()
     name, _, code = disk_cache.fetch(key, build).partition(b"\0")
     return name, code
 
 
-def ptx(launch: Launch, capability: tuple[int, int]) -> str:
+def ptx(launch: Launch, capability: tuple[int, int], plain: PlainKernel) -> str:
     load_numba_cuda()
     from numba import cuda, typeof, types
 
-    from ..kernels import backward, plain, sweep, tiles
+    from ..kernels import backward, sweep, tiles
+
+    def example(dtypes: Any) -> Any:
+        return np.dtype(dtypes).type() if isinstance(dtypes, str) else tuple(map(example, dtypes))
 
     variant = launch.variant
-    with compiling_for(capability):
+    with _compiling_for(capability):
         if variant.family == "plain":
             real = getattr(types, variant.source)
-            kernel, signature = plain.gelu_sum_kernel.py_func, (real[:, :, :], real[:, :])
+            kernel, signature = plain().py_func, (real[:, :, :], real[:, :])
         else:
             module = {"tiles": tiles, "backward": backward}.get(variant.family, sweep)
             kernel = module.build(variant, capability)
-            signature = tuple(typeof(argument) for argument in launch.arguments)
+            addresses, arguments = example(parameter_types(launch))
+            signature = typeof(addresses), typeof(launch.arguments._make(arguments))
         text, _ = cuda.compile(kernel, signature, device=False, abi="numba", cc=capability)
     return str(text)
 
 
-def _assemble(text: str, capability: tuple[int, int]) -> bytes:
+def assemble(text: str, capability: tuple[int, int]) -> bytes:
+    from cuda.bindings import nvjitlink
+
     linker = nvjitlink.create(1, ["-arch=sm_{}{}".format(*capability)])
     try:
         source = text.encode()
@@ -53,3 +90,41 @@ def _assemble(text: str, capability: tuple[int, int]) -> bytes:
         return bytes(code)
     finally:
         nvjitlink.destroy(linker)
+
+
+@functools.cache
+def load_numba_cuda() -> None:
+    """Import numba-cuda and its registries, and leave NumPy as found.
+
+    numba-cuda 0.30 uses a timedelta that NumPy 2.5 deprecates, and registers `np.row_stack`,
+    which it no longer has.
+    """
+    with disk_cache.lock, warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        from numba import cuda
+
+        if getattr(cuda, "implementation", None) != "NVIDIA":
+            return
+        missing = "row_stack" not in vars(np)
+        if missing:
+            vars(np)["row_stack"] = lambda arrays: np.vstack(arrays)
+        try:
+            import numba.cuda.np.arrayobj  # noqa: F401
+        finally:
+            if missing:
+                del vars(np)["row_stack"]
+
+
+@contextlib.contextmanager
+def _compiling_for(capability: tuple[int, int]) -> Iterator[None]:
+    """Have device functions target `capability`; left alone, they open a context on GPU 0."""
+    from numba.cuda import dispatcher
+    from numba.cuda.core.compiler_lock import global_compiler_lock
+
+    with global_compiler_lock:
+        original = dispatcher.get_current_device
+        dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=capability)
+        try:
+            yield
+        finally:
+            dispatcher.get_current_device = original

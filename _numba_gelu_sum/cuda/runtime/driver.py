@@ -1,8 +1,5 @@
-"""The few things asked of the CUDA driver: devices, contexts, modules and stream order."""
+"""The few things asked of the CUDA driver: devices, contexts, modules, streams and memory."""
 
-import contextlib
-import functools
-from collections.abc import Iterator
 from typing import Any
 
 from cuda.bindings import driver
@@ -11,10 +8,9 @@ LEGACY_STREAM = 1
 
 
 def checked(returned: tuple[Any, ...]) -> Any:
-    status, *values = returned
-    if status != driver.CUresult.CUDA_SUCCESS:
-        raise RuntimeError(f"the CUDA driver failed with {driver.CUresult(status).name}")
-    return values[0] if values else None
+    if returned[0]:
+        raise RuntimeError(f"the CUDA driver failed with {driver.CUresult(returned[0]).name}")
+    return returned[-1]
 
 
 class Device:
@@ -34,14 +30,12 @@ class Device:
         self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
         self._context = checked(driver.cuDevicePrimaryCtxRetain(handle))
 
-    @contextlib.contextmanager
-    def current(self) -> Iterator[None]:
+    def __enter__(self) -> None:
         """Use the context that PyTorch, CuPy and Numba share, and leave the thread as found."""
         checked(driver.cuCtxPushCurrent(self._context))
-        try:
-            yield
-        finally:
-            driver.cuCtxPopCurrent()
+
+    def __exit__(self, *exception: object) -> None:
+        driver.cuCtxPopCurrent()
 
     def adopt(self) -> None:
         """Give a thread with no context this one, as its first CUDA runtime call would."""
@@ -50,14 +44,9 @@ class Device:
 
     def load(self, name: bytes, cubin: bytes) -> int:
         """A function's handle. Its module is never unloaded: a captured graph may still use it."""
-        with self.current():
+        with self:
             module = checked(driver.cuModuleLoadData(cubin))
             return int(checked(driver.cuModuleGetFunction(module, name)))
-
-
-@functools.cache
-def device(index: int) -> Device:
-    return Device(index)
 
 
 def launch_address() -> int:
@@ -99,12 +88,28 @@ def order(earlier: int, later: int) -> None:
 
 
 def await_event(event: Any) -> None:
-    """Block a background thread until an event, without upsetting a capture in another."""
-    driver.cuThreadExchangeStreamCaptureMode(
-        driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-    )
+    """Block until an event has happened, and destroy it."""
     driver.cuEventSynchronize(event)
     driver.cuEventDestroy(event)
+
+
+def await_stream(stream: int) -> None:
+    checked(driver.cuStreamSynchronize(stream))
+
+
+def ignore_captures() -> None:
+    """Let this thread wait for the GPU without upsetting a graph capture in another."""
+    relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    driver.cuThreadExchangeStreamCaptureMode(relaxed)
+
+
+def allocate(size: int, stream: int) -> int:
+    """Memory in stream order. A graph that captures this and the `free` owns the memory."""
+    return int(checked(driver.cuMemAllocAsync(size, stream)))
+
+
+def free(address: int, stream: int) -> None:
+    checked(driver.cuMemFreeAsync(address, stream))
 
 
 def is_capturing(stream: int) -> bool:

@@ -1,82 +1,93 @@
-"""Launches a compiled kernel straight through the driver.
+"""The CUDA back end, which launches a compiled kernel straight through the driver.
 
 Numba's own launch inspects and packs every argument on every call, which takes longer than all
-of eager PyTorch. Here they are packed once, and a call writes only the pointers and the stream.
+of eager PyTorch. Here they are packed once, and a call adds only the addresses and the stream.
 """
 
 import ctypes
-import functools
 import struct
-import threading
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 from ...core import disk_cache
-from ...frontend.backends import Launcher
-from ..plan import Launch, Variant
+from ...core.jobs import Job
+from ...core.program import Launcher
+from ..plan import Launch, Variant, plan
 from . import compiler, driver
+from .parameters import Parameters
 
-_BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0  # the driver's CU_LAUNCH_PARAM_ keys
-_CONFIG = struct.Struct("7IQQQ")  # CUlaunchConfig: grid, block, shared bytes, stream, attributes
-_STREAM_SLOT = 4
-_functions: dict[tuple[Variant, int], int] = {}
+# A message to the driver is a CUlaunchConfig (grid, block, shared bytes, stream and no
+# attributes), the length of the kernel's parameters, and then those.
+_HEADER = struct.Struct("7IQQQQ")
+_HEADER_WORDS, _STREAM_SLOT = _HEADER.size // 8, 4
+_MOST_PARAMETER_BYTES = 4096  # the driver's limit
+_BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0  # its CU_LAUNCH_PARAM_ keys
+_idle_buffers: list[tuple[Any, ...]] = []  # a call takes one, so threads never share it
 
 
-def launcher(launch: Launch, device: driver.Device) -> Launcher:
-    """Runs on `device`, which must be the current one unless the thread has no context yet."""
-    function = ctypes.c_void_p(_function(launch, device))
-    launch_kernel = _launch_kernel()
-    config = _words(_CONFIG.pack(*launch.grid, 1, *launch.block, 1, launch.shared_bytes, 0, 0, 0))
-    packed = pack_arguments(launch)
-    arguments, size = _words(packed), ctypes.c_size_t(len(packed))
-    extra = (ctypes.c_void_p * 5)(
-        _BUFFER_POINTER, ctypes.addressof(arguments), _BUFFER_SIZE, ctypes.addressof(size), _END
-    )
-    extra.keep_alive = size  # type: ignore[attr-defined]
-    x_slot, out_slot, incoming_slot = (*launch.pointer_slots, 0)[:3]
-    x_offset, out_offset = launch.x_offset, launch.out_offset
-    lock = threading.Lock()  # the driver has copied the buffers when it returns
+class Gpu:
+    """The `Backend` of one device."""
 
-    def run(x: int, out: int, stream: int, incoming: int = 0) -> None:
-        with lock:
-            arguments[x_slot] = x + x_offset
-            arguments[out_slot] = out + out_offset
-            if incoming:
-                arguments[incoming_slot] = incoming
-            config[_STREAM_SLOT] = stream
+    def __init__(self, index: int, plain_kernel: compiler.PlainKernel) -> None:
+        self.device = driver.Device(index)
+        self._plain_kernel = plain_kernel
+        self._kernels: dict[Variant, tuple[Any, Any, Any]] = {}
+        # With no declared argument types, ctypes passes ready-made objects without converting.
+        self._launch_kernel: Any = ctypes.CFUNCTYPE(ctypes.c_int)(driver.launch_address())
+
+    def plan(self, job: Job) -> tuple[Launch, ...]:
+        return plan(job, self.device.multiprocessors)
+
+    def load(self, launch: Launch) -> Launcher:
+        """The device must be the current one at each call, unless the thread has no context yet."""
+        function, pack, slots = self._kernels.get(launch.variant) or self._compile(launch)
+        packed, launch_kernel, device = pack(launch), self._launch_kernel, self.device
+        config = *launch.grid, 1, *launch.block, 1, launch.shared_bytes, 0, 0, 0
+        message = _HEADER.pack(*config, len(packed)) + packed
+        start = slice(len(message))
+
+        def run(stream: int, addresses: Sequence[int]) -> None:
+            try:
+                buffer = _idle_buffers.pop()
+            except IndexError:
+                buffer = _new_buffer()
+            octets, words, config, extra = buffer
+            octets[start] = message
+            words[_STREAM_SLOT] = stream
+            for operand, slot in slots:
+                words[slot] = addresses[operand]
             if launch_kernel(config, function, None, extra):
                 device.adopt()  # a new thread, autograd's too, starts with no context
-                with device.current():
+                with device:
                     driver.checked((launch_kernel(config, function, None, extra),))
+            _idle_buffers.append(buffer)  # the driver has copied it
 
-    return run
+        return run
 
-
-def pack_arguments(launch: Launch) -> bytes:
-    scalars = list(_flatten(launch.arguments))
-    return struct.pack("".join(s.dtype.char for s in scalars), *scalars)
-
-
-def _flatten(arguments: tuple[Any, ...]) -> Iterator[Any]:
-    for argument in arguments:
-        yield from _flatten(argument) if isinstance(argument, tuple) else (argument,)
-
-
-def _words(packed: bytes) -> Any:
-    padded = packed + bytes(-len(packed) % 8)
-    return (ctypes.c_uint64 * (len(padded) // 8)).from_buffer_copy(padded)
-
-
-def _function(launch: Launch, device: driver.Device) -> int:
-    key = launch.variant, device.index
-    if key not in _functions:
+    def _compile(self, launch: Launch) -> tuple[Any, Any, Any]:
+        """The kernel's handle, what packs its parameters, and where each address goes in those."""
+        variant, device = launch.variant, self.device
         with disk_cache.lock:
-            if key not in _functions:
-                _functions[key] = device.load(*compiler.cubin(launch, device.capability))
-    return _functions[key]
+            if variant not in self._kernels:
+                code = compiler.cubin(launch, device.capability, self._plain_kernel)
+                layout = parameters_of(launch)
+                slots = tuple(enumerate(_HEADER_WORDS + slot for slot in layout.address_slots))
+                self._kernels[variant] = _argument(device.load(*code)), layout.pack, slots
+        return self._kernels[variant]
 
 
-@functools.cache
-def _launch_kernel() -> Any:
-    # With no declared argument types, ctypes passes ready-made objects without converting them.
-    return ctypes.CFUNCTYPE(ctypes.c_int)(driver.launch_address())
+def parameters_of(launch: Launch) -> Parameters | compiler.PlainParameters:
+    return compiler.PlainParameters() if launch.variant.family == "plain" else Parameters(launch)
+
+
+def _new_buffer() -> tuple[Any, ...]:
+    """Room for a message, as bytes and as words, and the two pointers that the driver wants."""
+    memory = ctypes.create_string_buffer(_HEADER.size + _MOST_PARAMETER_BYTES)
+    parameters = ctypes.addressof(memory) + _HEADER.size
+    extra = (ctypes.c_void_p * 5)(_BUFFER_POINTER, parameters, _BUFFER_SIZE, parameters - 8, _END)
+    octets = memoryview(memory).cast("B")
+    return octets, octets.cast("Q"), ctypes.byref(memory), ctypes.byref(extra)
+
+
+def _argument(address: int) -> Any:
+    return ctypes.c_void_p.from_param(address)

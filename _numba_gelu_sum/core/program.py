@@ -1,0 +1,65 @@
+"""What a back end offers, and how its launches become one function to call."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from .jobs import PARTIALS, Job
+from .operands import Operand
+
+Launcher = Callable[
+    [int, Sequence[int]], None
+]  # takes a stream, which a CPU ignores, and addresses
+
+
+class Launch(Protocol):
+    """One run of one kernel, planned."""
+
+    @property
+    def operands(self) -> tuple[Operand, ...]: ...
+
+    @property
+    def parts(self) -> int:
+        """Into how many it splits each sum."""
+
+    @property
+    def partial_bytes(self) -> int:
+        """The scratch that it fills for a second pass."""
+
+    def describe(self) -> dict[str, str]: ...
+
+
+class Backend(Protocol):
+    def plan(self, job: Job) -> Sequence[Launch]:
+        """One launch, or two for a split reduction. Pure: it compiles and runs nothing."""
+
+    def load(self, launch: Any) -> Launcher:
+        """The launcher, which takes the address of each operand. This may have to compile."""
+
+
+class Program(NamedTuple):
+    run: Launcher  # takes the address of each array and then, if it needs any, of the scratch
+    scratch_bytes: int
+
+
+def build(backend: Backend, jobs: Iterable[Job], arrays: Iterable[str]) -> Program:
+    """`arrays` names the addresses that a call will supply, in their order."""
+    names = [*arrays, PARTIALS]
+    steps, scratch_bytes = [], 0
+    for job in jobs:
+        for launch in backend.plan(job):
+            places = [(names.index(one.array), one.offset) for one in launch.operands]
+            steps.append((backend.load(launch), places))
+            if launch.partial_bytes > scratch_bytes:
+                scratch_bytes = launch.partial_bytes
+
+    if len(steps) == 1 and places == [(index, 0) for index in range(len(names) - 1)]:
+        return Program(steps[0][0], scratch_bytes)  # the usual case: nothing to rearrange
+    return Program(_in_turn(steps), scratch_bytes)
+
+
+def _in_turn(steps: list[tuple[Launcher, list[tuple[int, int]]]]) -> Launcher:
+    def run(stream: int, addresses: Sequence[int]) -> None:
+        for launcher, places in steps:
+            launcher(stream, [addresses[index] + offset for index, offset in places])
+
+    return run

@@ -1,0 +1,84 @@
+"""Small calls by each way of reaching a kernel, beside the code that they replace."""
+
+import contextlib
+import importlib
+import importlib.util
+import itertools
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from numba_gelu_sum import gelu_sum
+
+from . import timing
+
+Calls = dict[str, timing.Call]
+_ROTATED, _WARM_UP = 4000, 500
+_ROUNDS = 41  # of 200 calls, so that the unseen shapes do not run out
+
+
+def measure(device: str, seed: int, with_compile: bool) -> Iterator[dict[str, Any]]:
+    for route, calls, context in _routes(device, seed, with_compile):
+        with context:
+            _check(route, calls)
+            times = timing.measure(calls, device, _ROUNDS, device_time=False)
+        yield {"route": route, **{name: round(row["wall"], 2) for name, row in times.items()}}
+
+
+def _routes(device: str, seed: int, with_compile: bool) -> Iterator[tuple[str, Calls, Any]]:
+    x, out = torch.randn(4, 14, 40, device=device), torch.empty(14, 40, device=device)
+    plainly = contextlib.nullcontext()
+
+    def eager() -> Tensor:
+        return F.gelu(x).sum(0)
+
+    def ours() -> Tensor:
+        return gelu_sum(x)
+
+    yield "a repeated call", {"ours": ours, "eager": eager}, plainly
+
+    sizes = list(itertools.product(range(1, 33), range(5, 513)))
+    random.Random(seed).shuffle(sizes)
+    storage = torch.randn(32 * 512 * 64, device=device)
+    batches = [storage[: b * t * 64].view(b, t, 64) for b, t in sizes]
+    for batch in batches[: _ROTATED + _WARM_UP]:
+        gelu_sum(batch, 1)
+    rotation = _over(lambda: itertools.cycle(batches[:_ROTATED]))
+    yield f"{_ROTATED:,} shapes in rotation", rotation, plainly
+    yield "a shape never seen", _over(lambda: iter(batches[_ROTATED + _WARM_UP :])), plainly
+
+    into: Calls = {
+        "ours": lambda: gelu_sum(x, out=out),
+        "eager": lambda: torch.sum(F.gelu(x), 0, out=out),
+    }
+    yield "`out=`", into, plainly
+    yield "under `with torch.device(...)`", {"ours": ours, "eager": eager}, torch.device(device)
+
+    if device == "cpu":
+        array = x.numpy()
+        yield "a NumPy array", {"ours": lambda: gelu_sum(array), "eager": eager}, plainly
+    elif importlib.util.find_spec("cupy"):
+        array = importlib.import_module("cupy").asarray(x)
+        yield "a CuPy array", {"ours": lambda: gelu_sum(array), "eager": eager}, plainly
+
+    if with_compile:
+        torch.compiler.reset()
+        fused = torch.compile(lambda x: gelu_sum(x), dynamic=False)
+        plain = torch.compile(lambda x: F.gelu(x).sum(0), dynamic=False)
+        compiled: Calls = {"ours": lambda: fused(x), "eager": lambda: plain(x)}
+        yield "both inside `torch.compile`", compiled, plainly
+
+
+def _over(batches: Callable[[], Iterator[Tensor]]) -> Calls:
+    ours, eager = batches(), batches()
+    return {"ours": lambda: gelu_sum(next(ours), 1), "eager": lambda: F.gelu(next(eager)).sum(1)}
+
+
+def _check(route: str, calls: Calls) -> None:
+    result, wanted = (torch.as_tensor(call()).clone() for call in calls.values())
+    if not torch.allclose(result, wanted, rtol=1e-4, atol=1e-3):
+        raise ArithmeticError(f"our result is wrong for {route}")
