@@ -1,6 +1,8 @@
 """Where the elements of an array lie. Strides and offsets are in bytes."""
 
 from collections.abc import Container, Sequence
+from itertools import accumulate
+from operator import mul, sub
 from typing import NamedTuple
 
 ITEMSIZE = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
@@ -47,11 +49,8 @@ def result_shape(shape: Sequence[int], dims: Container[int], keepdim: bool) -> t
 
 
 def dense_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
-    strides: tuple[int, ...] = ()
-    for size in shape[::-1]:
-        strides = (itemsize, *strides)
-        itemsize *= size or 1
-    return strides
+    sizes = [size or 1 for size in shape] if 0 in shape else shape
+    return (*accumulate(sizes[::-1], mul, initial=itemsize),)[-2::-1]
 
 
 def dense_view(array: str, dtype: str, shape: tuple[int, ...]) -> View:
@@ -61,11 +60,10 @@ def dense_view(array: str, dtype: str, shape: tuple[int, ...]) -> View:
 
 def extent(view: View) -> tuple[int, int]:
     """Where the elements' bytes start and end, counted from the first element."""
+    if 0 in view.shape:
+        return 0, 0
     start, end = 0, ITEMSIZE[view.dtype]
-    for d, size in enumerate(view.shape):
-        if size == 0:
-            return 0, 0
-        reach = (size - 1) * view.strides[d]
+    for reach in map(sub, map(mul, view.shape, view.strides), view.strides):
         if reach < 0:
             start += reach
         else:

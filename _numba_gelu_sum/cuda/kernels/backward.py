@@ -35,7 +35,7 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
         intrinsics.loader(d, 1) for d in (variant.source, variant.reads[1].dtype)
     )
     write, write_one = (blocks.writer(variant.source, w, arithmetic) for w in (width, 1))
-    batch = depth * width
+    batch, x_rank = depth * width, variant.ranks[0]
 
     @arithmetic.jit
     def load_packet(
@@ -66,7 +66,8 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
     )
 
     def gelu_sum_backward(addresses: Any, plan: Any) -> None:
-        (x, out, incoming), (x_axes, incoming_axes) = addresses, plan.axes
+        x, out, incoming = addresses
+        x_axes, incoming_axes = plan.axes[:x_rank], plan.axes[x_rank:]
         block_order, elements, scale = plan.block_order, plan.elements, plan.scale
         xs, weights = cuda.local.array(batch, x_word), cuda.local.array(batch, incoming_word)
         values = cuda.local.array(width, real)

@@ -4,14 +4,14 @@ from typing import NamedTuple
 
 from ...core.jobs import OUT, Axis, Elementwise, X, count
 from ...core.operands import ITEMSIZE, PACKET, Operand, ceil_div
-from .launches import FEW_THREADS, Axes, AxesOfEach, Index, Launch, Read, Real, Variant, index_bits
+from .launches import FEW_THREADS, Axes, Index, Launch, Read, Real, Variant, index_bits
 
 _SHEET = 1 << 20  # bytes of incoming gradient that are worth keeping in L2
 _DEPTH = 2
 
 
 class Arguments(NamedTuple):
-    axes: AxesOfEach  # for each operand that is read
+    axes: Axes  # those of each operand that is read, in turn
     block_order: Axes  # leads from a block's index to its first element
     elements: Index
     scale: Real
@@ -44,7 +44,7 @@ def plan(job: Elementwise) -> Launch:
         ranks=tuple(map(len, axes)),
         reads=tuple(reads),
     )
-    arguments = Arguments(tuple(axes), order, elements, job.scale)
+    arguments = Arguments(sum(axes, ()), order, elements, job.scale)
     return Launch(variant, job.operands, (sheets * sheet_blocks, 1), (FEW_THREADS, 1), 0, arguments)
 
 

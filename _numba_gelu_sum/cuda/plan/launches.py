@@ -15,7 +15,6 @@ Int64 = Annotated[int, "int64"]
 Index = Annotated[int, "index"]  # as wide as the variant's `index_bits`
 Real = Annotated[float, "real"]  # the type of the sums
 Axes = Annotated[tuple[Axis, ...], "axes"]  # for `intrinsics.locate`
-AxesOfEach = Annotated[tuple[tuple[Axis, ...], ...], "axes of each"]
 
 
 class Read(NamedTuple):
@@ -82,8 +81,6 @@ def transposes(job: Reduction) -> bool:
 
 def index_bits(positions: int, axes: tuple[Axis, ...]) -> int:
     """32 where the count and every stride fit. Offsets, their products, always have 64 bits."""
-    for _, strides in axes:
-        for stride in strides:
-            if not -_INT32_LIMIT < stride < _INT32_LIMIT:
-                return 64
+    for axis in axes:
+        positions = max(positions, *map(abs, axis.strides))
     return 32 if positions < _INT32_LIMIT else 64

@@ -49,9 +49,9 @@ _FEW_OUTPUTS_SHAPE = (1, 16)
 
 
 class Arguments(NamedTuple):
-    part_stride: Int64  # bytes between the sums of one part and the next
     kept: Axes  # in slots
     reduced: Axes  # in steps
+    part_stride: Int64  # bytes between the sums of one part and the next
     slots: Index
     steps: Index  # for ragged rows, their length in elements
     long_parts: Index  # so many parts have `long_steps`, and the rest have `short_steps`
@@ -243,7 +243,7 @@ def _sweep(job: Reduction, work: _Work, walk: _Walk) -> Launch:
         (across, slices * groups),
         sums * ITEMSIZE[accumulator(job.term.dtype)],
         Arguments(
-            *(part_stride, kept, reduced, slots, terms if family == "ragged" else steps, *cuts),
+            *(kept, reduced, part_stride, slots, terms if family == "ragged" else steps, *cuts),
             *(slices.bit_length() - 1, output_stride, wide_store, job.repeats, job.divisor),
         ),
         parts * part_stride if parts > 1 else 0,

@@ -10,7 +10,7 @@ LEGACY_STREAM = 1
 def checked(returned: tuple[Any, ...]) -> Any:
     if returned[0]:
         raise RuntimeError(f"the CUDA driver failed with {driver.CUresult(returned[0]).name}")
-    return returned[-1]
+    return returned[1] if len(returned) > 1 else None
 
 
 class Device:

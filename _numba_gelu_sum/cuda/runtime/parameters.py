@@ -1,10 +1,10 @@
 """A launch's arguments as a kernel takes them: one block of bytes, with room for the addresses."""
 
+import functools
 import struct
 import typing
 from typing import Any
 
-from ...core.jobs import Axis
 from ...core.operands import accumulator
 from ..plan import Launch
 
@@ -16,27 +16,21 @@ class Parameters:
 
     def __init__(self, example: Launch) -> None:
         self._bits = example.variant.index_bits
-        self._room = [0] * len(example.operands)
-        self._struct = struct.Struct(_codes(parameter_types(example)))
+        self._room = (0,) * len(example.operands)
+        self._groups = sum(isinstance(argument, tuple) for argument in example.arguments)
+        self._pack = struct.Struct(_codes(parameter_types(example))).pack
         self.address_slots = tuple(range(len(self._room)))  # in 64-bit words
 
     def pack(self, launch: Launch) -> bytes:
-        values = self._room.copy()
-        for argument in launch.arguments:
-            if type(argument) is tuple:
-                self._add_axes(values, argument)
-            else:
-                values.append(argument)
-        return self._struct.pack(*values)
-
-    def _add_axes(self, values: list[int], axes: tuple[Any, ...]) -> None:
-        for axis in axes:
-            if type(axis) is Axis:
-                values += division_by(axis.size, self._bits) + axis.strides
-            else:
-                self._add_axes(values, axis)
+        """The arguments start with their groups of axes, and the rest are numbers."""
+        values, groups = self._room, self._groups
+        for axes in launch.arguments[:groups]:
+            for size, strides in axes:
+                values += division_by(size, self._bits) + strides
+        return self._pack(*values, *launch.arguments[groups:])
 
 
+@functools.lru_cache(4096)
 def division_by(size: int, bits: int) -> tuple[int, int, int]:
     """(size, magic, shift) as `intrinsics.locate` takes them, with magic as a signed number."""
     shift = ((size or 1) - 1).bit_length()
@@ -48,8 +42,6 @@ def parameter_types(launch: Launch) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     index, real = f"int{launch.variant.index_bits}", accumulator(launch.variant.term.dtype)
 
     def dtypes(label: str, value: Any) -> Any:
-        if label == "axes of each":
-            return tuple(dtypes("axes", axes) for axes in value)
         if label == "axes":
             return tuple((index,) * (3 + len(axis.strides)) for axis in value)
         return {"index": index, "real": real}.get(label, label)
