@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import Any, SupportsIndex
 
 import torch
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 from torch.overrides import handle_torch_function
@@ -75,7 +76,7 @@ def load_kernel() -> Any:
 
 
 @never_traced
-def gelu_sum_plain(x: torch.Tensor) -> torch.Tensor:
+def gelu_sum_plain(x: Tensor) -> Tensor:
     """`F.gelu(x).sum(0)` by the kernel above, for a 3-D float32 or float64 CUDA tensor."""
     check_plain_input(x)
     kernel, out = load_kernel(), x.new_empty(x.shape[1:])
@@ -96,6 +97,8 @@ def gelu_sum(
     approximate: str = "none",
     dtype: Any = None,
     out: Any = None,
+    weight: Any = None,
+    bias: Any = None,
 ) -> Any:
     """`F.gelu(x).sum(dim)` in one pass over x, with nothing of x's size in between.
 
@@ -107,6 +110,9 @@ def gelu_sum(
         approximate: "none" for the erf form of GELU, or "tanh".
         dtype: The result's dtype. By default x's, or what autocast gives a sum.
         out: An array of x's kind to write the result to. Not while a gradient is recorded.
+        weight: A mask or weights, of x's kind, that broadcast to its shape. Each multiplies its
+            term, and a zero leaves the term out whatever x holds there.
+        bias: Floats, likewise, that are added to x before GELU.
 
     Returns:
         `out`, or a contiguous array on x's device: a tensor, NumPy or CuPy array if x is one, and
@@ -114,12 +120,15 @@ def gelu_sum(
 
     >>> gelu_sum(torch.tensor([[8.0, 9.0, 10.0], [11.0, 12.0, 13.0]]))
     tensor([19., 21., 23.])
+    >>> gelu_sum(torch.tensor([8.0, 9.0, torch.nan]), weight=torch.tensor([True, True, False]))
+    tensor(17.)
     """
-    if type(x) is not torch.Tensor and isinstance(x, Proxy):  # torch.fx records the call whole
+    if (type(x) is not Tensor or weight is not None or bias is not None) and _fx(x, weight, bias):
         options = {"approximate": approximate, "dtype": dtype, "out": out}
-        return handle_torch_function(gelu_sum, (x,), x, dim, keepdim, **options)
+        options |= {"weight": weight, "bias": bias}
+        return handle_torch_function(gelu_sum, _fx(x, weight, bias), x, dim, keepdim, **options)
     route = _routes.traced if is_dynamo_compiling() else _routes.eager
-    return route(x, dim, keepdim, False, approximate, dtype, out)
+    return route(x, dim, keepdim, False, approximate, dtype, out, weight, bias)
 
 
 def gelu_mean(
@@ -130,17 +139,27 @@ def gelu_mean(
     approximate: str = "none",
     dtype: Any = None,
     out: Any = None,
+    weight: Any = None,
+    bias: Any = None,
 ) -> Any:
     """`F.gelu(x).mean(dim)` in one pass over x. The arguments are those of `gelu_sum`.
+
+    With a `weight` it divides by the sum of the weights, so padding does not count.
 
     >>> gelu_mean(torch.tensor([[8.0, 9.0, 10.0], [11.0, 12.0, 13.0]]), dim=1)
     tensor([ 9., 12.])
     """
-    if type(x) is not torch.Tensor and isinstance(x, Proxy):
+    if (type(x) is not Tensor or weight is not None or bias is not None) and _fx(x, weight, bias):
         options = {"approximate": approximate, "dtype": dtype, "out": out}
-        return handle_torch_function(gelu_mean, (x,), x, dim, keepdim, **options)
+        options |= {"weight": weight, "bias": bias}
+        return handle_torch_function(gelu_mean, _fx(x, weight, bias), x, dim, keepdim, **options)
     route = _routes.traced if is_dynamo_compiling() else _routes.eager
-    return route(x, dim, keepdim, True, approximate, dtype, out)
+    return route(x, dim, keepdim, True, approximate, dtype, out, weight, bias)
+
+
+def _fx(*arrays: Any) -> list[Proxy]:
+    """torch.fx's stand-ins among the arrays. It records a call that has any as a whole."""
+    return [array for array in arrays if isinstance(array, Proxy)]
 
 
 class _GeluReduction(torch.nn.Module):
@@ -163,8 +182,10 @@ class GeluSum(_GeluReduction):
     GeluSum(dim=1, keepdim=False, approximate='none')
     """
 
-    def forward(self, x: Any) -> Any:
-        return gelu_sum(x, self.dim, self.keepdim, approximate=self.approximate)
+    def forward(self, x: Any, weight: Any = None, bias: Any = None) -> Any:
+        return gelu_sum(
+            x, self.dim, self.keepdim, approximate=self.approximate, weight=weight, bias=bias
+        )
 
 
 class GeluMean(_GeluReduction):
@@ -174,8 +195,10 @@ class GeluMean(_GeluReduction):
     torch.Size([8, 64])
     """
 
-    def forward(self, x: Any) -> Any:
-        return gelu_mean(x, self.dim, self.keepdim, approximate=self.approximate)
+    def forward(self, x: Any, weight: Any = None, bias: Any = None) -> Any:
+        return gelu_mean(
+            x, self.dim, self.keepdim, approximate=self.approximate, weight=weight, bias=bias
+        )
 
 
 class ModelNew(GeluSum):
@@ -185,7 +208,7 @@ class ModelNew(GeluSum):
         super().__init__()
 
 
-def explain(x: Any, dim: _Dim = 0) -> str:
+def explain(x: Any, dim: _Dim = 0, *, weight: Any = None, bias: Any = None) -> str:
     """What `gelu_sum(x, dim)` would do: kernel, grid, load width, bytes moved and scratch.
 
     It compiles and runs nothing. The wording is for people, and may change.
@@ -198,7 +221,7 @@ def explain(x: Any, dim: _Dim = 0) -> str:
     bytes moved: 8,960 read, 2,240 written
     scratch:     0 bytes
     """
-    return _explain.explain(x, dim)
+    return _explain.explain(x, dim, weight, bias)
 
 
 def __getattr__(name: str) -> Any:

@@ -28,21 +28,64 @@ def slope(x: Tensor, approximate: str = "none") -> Tensor:
 
 
 def sum_error(
-    result: Tensor, x: Tensor, dim: Any = 0, *, approximate: str = "none", mean: bool = False
+    result: Tensor,
+    x: Tensor,
+    dim: Any = 0,
+    *,
+    approximate: str = "none",
+    mean: bool = False,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
 ) -> float:
     """The worst error of `result` as a fraction of the bound: it is right up to 1."""
-    x = x.detach()
-    exact, size = gelu(x, approximate).sum(dim), x.double().abs().nan_to_num(0, 0).sum(dim)
-    terms = x.numel() // max(exact.numel(), 1) if mean else 1
-    return _error(result.reshape(exact.shape), exact / terms, TOLERANCE[x.dtype] * size / terms)
-
-
-def gradient_error(result: Tensor, x: Tensor, weight: Tensor, approximate: str = "none") -> float:
-    """The same for a gradient. `weight` is the incoming one, broadcastable to x."""
-    weight = weight.double()
+    z, size, w = _operands(x, weight, bias)
+    exact, size = _masked(w, gelu(z, approximate)).sum(dim), (w.abs() * size).sum(dim)
+    total = w.expand(x.shape).sum(dim) if mean else w.new_ones(())
     return _error(
-        result, weight * slope(x.detach(), approximate), TOLERANCE[x.dtype] * weight.abs()
+        result.reshape(exact.shape), exact / total, TOLERANCE[x.dtype] * size / total.abs()
     )
+
+
+def gradient_error(
+    result: Tensor,
+    x: Tensor,
+    incoming: Tensor,
+    dim: Any = 0,
+    *,
+    approximate: str = "none",
+    mean: bool = False,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    of: str = "x",
+) -> float:
+    """The same for the gradient `of` "x", "weight" or "bias"."""
+    z, size, w = _operands(x, weight, bias)
+    total = w.expand(x.shape).sum(dim, keepdim=True)
+    share = incoming.detach().double().reshape(total.shape) / (total if mean else 1)
+    if of == "weight":
+        exact = gelu(z, approximate)
+        if mean:
+            exact = exact - _masked(w, exact).sum(dim, keepdim=True) / total
+            size = size + (w.abs() * size).sum(dim, keepdim=True) / total.abs()
+        exact, size = share * exact, share.abs() * size
+    else:
+        exact, size = _masked(w, share * slope(z, approximate)), _masked(w, share).abs()
+    exact, size = (t.expand(x.shape).sum_to_size(result.shape) for t in (exact, size))
+    return _error(result, exact, TOLERANCE[x.dtype] * size)
+
+
+def _operands(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> tuple[Tensor, ...]:
+    """x + bias, abs(x) + abs(bias) where that is finite, and the weight, all in float64."""
+    z = x.detach().double()
+    size, w = z.abs(), z.new_ones(()) if weight is None else weight.detach().double()
+    if bias is not None:
+        b = bias.detach().to(torch.promote_types(x.dtype, torch.float32)).double()
+        z, size = z + b, size + b.abs()
+    return z, size.nan_to_num(0, 0), w
+
+
+def _masked(weight: Tensor, terms: Tensor) -> Tensor:
+    return torch.where(weight == 0, 0, weight * terms)
 
 
 def _gate(x: Tensor, approximate: str) -> Tensor:

@@ -83,7 +83,7 @@ def check_ours(case: Case, pieces: Iterator[Piece]) -> None:
     """Ours must keep its promised bound everywhere."""
     for part, weight, got in pieces:
         if case.backward:
-            error = reference.gradient_error(got, part, weight, case.form)
+            error = reference.gradient_error(got, part, weight, case.dim, approximate=case.form)
         else:
             error = reference.sum_error(got, part, case.dim, approximate=case.form)
         if error > 1:

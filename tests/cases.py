@@ -64,6 +64,7 @@ FAMILIES = [
     Case("rows", (37, 36, 8), 2, swapped=(0, 1)),
     Case("strided", (37, 35, 5), 2, swapped=(0, 1)),
 ]
+SMALL_OF_EACH = [FAMILIES[i] for i in (0, 3, 4, 10, 14, 15, 18)]
 TAPERED = Case("rows", (8, 4_000_000), 1, split=True)  # so large that its last parts are short
 
 
@@ -93,6 +94,53 @@ def strided_tensor(shape, strides, offset, dtype, device):
     generator = torch.Generator(device).manual_seed(span)
     storage = 2 * torch.randn(offset + span + 1, dtype=dtype, device=device, generator=generator)
     return storage.as_strided(shape, strides, offset)
+
+
+@st.composite
+def broadcasts(draw, shape):
+    """(shape, strides, offset) of an operand that broadcasts to `shape`."""
+    shape = [draw(st.sampled_from([size, 1])) for size in shape[draw(st.integers(0, 1)) :]]
+    strides, stride = [0] * len(shape), 1
+    plain = draw(st.booleans())
+    for d in reversed(range(len(shape))) if plain else draw(st.permutations(range(len(shape)))):
+        strides[d] = stride * (1 if plain else draw(st.sampled_from([1, 1, 2, 0])))
+        stride = max(stride, strides[d] * shape[d])
+    return shape, strides, 0 if plain else draw(st.sampled_from([0, 1]))
+
+
+@st.composite
+def weighted_layouts(draw, **sizes):
+    """A layout, and one each for a weight and a bias, of which one may be None."""
+    layout = draw(layouts(**sizes))
+    weight, bias = draw(broadcasts(layout[0])), draw(broadcasts(layout[0]))
+    return layout, *draw(st.sampled_from([(weight, None), (weight, bias), (None, bias)]))
+
+
+def weights(shape, dtype, device):
+    """Of one sign, and a third of them zero."""
+    drawn = (3 * torch.rand(shape, device=device) + 1) * (torch.rand(shape, device=device) > 1 / 3)
+    return drawn.to(dtype)
+
+
+def weighted_tensors(drawn, dtype, weight_dtype, device):
+    """x, dim, weight and bias for what `weighted_layouts` drew."""
+    (*where, dim), weight, bias = drawn
+    if weight:
+        room = strided_tensor(*weight, torch.float32, device).untyped_storage().nbytes() // 4
+        weight = weights(room, weight_dtype, device).as_strided(*weight)
+    bias = bias and strided_tensor(*bias, dtype, device)
+    return strided_tensor(*where, dtype, device), dim, weight, bias
+
+
+def operand_shapes(case):
+    """Shapes that vary along all of a case's axes, along the reduced ones, and along the kept."""
+    shape = case.tensor(torch.float16, "cpu").shape
+    reduced = [case.dim] if isinstance(case.dim, int) else case.dim
+    return {
+        "all": tuple(shape),
+        "reduced": tuple(n if d in reduced else 1 for d, n in enumerate(shape)),
+        "kept": tuple(1 if d in reduced else n for d, n in enumerate(shape)),
+    }
 
 
 @contextlib.contextmanager
@@ -144,9 +192,26 @@ def assert_right(result, x, dim=0, keepdim=False, **options):
     assert reference.sum_error(result, x, dim, **options) <= 1
 
 
-def assert_right_gradient(result, x, incoming, dim=0, approximate="none", mean=False):
-    weight = incoming.double().reshape(x.sum(dim, keepdim=True).shape)
-    if mean:
-        weight = weight / max(x.numel() // max(weight.numel(), 1), 1)
-    assert (result.shape, result.dtype) == (x.shape, x.dtype)
-    assert reference.gradient_error(result, x, weight, approximate) <= 1
+def assert_right_gradient(result, x, incoming, dim=0, approximate="none", **options):
+    like = options.get(options.get("of"), x)
+    assert (result.shape, result.dtype) == (like.shape, like.dtype)
+    assert (
+        reference.gradient_error(result, x, incoming, dim, approximate=approximate, **options) <= 1
+    )
+
+
+def assert_right_with_gradients(function, x, dim, weight=None, bias=None, **options):
+    """The result, and the gradient of each input that can have one."""
+    inputs = {"x": x, "weight": weight, "bias": bias}
+    floats = {
+        n: t.requires_grad_() for n, t in inputs.items() if t is not None and t.is_floating_point()
+    }
+    result = function(x, dim, weight=weight, bias=bias, **options)
+    keepdim = options.pop("keepdim", False)
+    options |= {"weight": weight, "bias": bias, "mean": "mean" in function.__name__}
+    assert result.dtype == x.dtype
+    assert_right(result, x, dim, keepdim, **options)
+    incoming = torch.randn_like(result)
+    gradients = torch.autograd.grad(result, list(floats.values()), incoming)
+    for name, gradient in zip(floats, gradients, strict=True):
+        assert_right_gradient(gradient, x, incoming, dim, of=name, **options)

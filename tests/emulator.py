@@ -17,16 +17,17 @@ import numpy as np
 import torch
 from cases import views_of
 
-from _numba_gelu_sum.core import operands, passes, program
-from _numba_gelu_sum.core.operands import ITEMSIZE
+from _numba_gelu_sum.core import passes, program
+from _numba_gelu_sum.core.operands import ITEMSIZE, extent, result_shape
 from _numba_gelu_sum.cuda import plan
-from _numba_gelu_sum.cuda.kernels import backward, blocks, sweep, tiles
+from _numba_gelu_sum.cuda.kernels import backward, blocks, operands, sweep, tiles
 from _numba_gelu_sum.cuda.runtime import parameters
 from _numba_gelu_sum.frontend import arguments
 from _numba_gelu_sum.numerics.arithmetic import WORD, Arithmetic
 
 _thread = threading.local()
 _regions = []
+loads = []  # the address of each load that the last pass made from global memory
 
 
 class _Compiled(Arithmetic):
@@ -98,23 +99,23 @@ def _shared(address, length):
     return _thread.shared[address : address + length]
 
 
-def _registers(dtype, width):
-    length = width * ITEMSIZE[dtype]
-    return length, np.int16 if length == 2 else blocks.register_type(dtype)
-
-
 def _loader(dtype, width, shared=False):
-    length, register = _registers(dtype, width)
+    length = width * ITEMSIZE[dtype]
 
     def load(address, words, at):
-        loaded = (_shared if shared else _global)(address, length).view(register)
-        words[at : at + len(loaded)] = loaded
+        loaded = (_shared if shared else _global)(address, length)
+        loaded = loaded.view({1: np.uint8, 2: np.uint16}.get(length, np.int32))
+        assert at + len(loaded) <= len(words)
+        words[at : at + len(loaded)] = loaded.tolist()
+        if not shared:
+            loads.append(int(address))
 
     return load
 
 
 def _storer(dtype, width):
-    length, register = _registers(dtype, width)
+    length = width * ITEMSIZE[dtype]
+    register = np.int16 if length == 2 else np.int64 if dtype == "float64" else np.int32
 
     def store(address, words, at):
         target = _global(address, length).view(register)
@@ -150,8 +151,13 @@ _INTRINSICS = SimpleNamespace(
 )
 
 
+def _registers(length, dtype):
+    """Numba widens an integer before it shifts one, and NumPy does not."""
+    return np.full(length, -77, np.int64 if dtype is np.int32 else dtype)
+
+
 class _Cuda:
-    local = SimpleNamespace(array=lambda length, dtype: np.full(length, -77, dtype))
+    local = SimpleNamespace(array=_registers)
 
     def __getattr__(self, name):
         return getattr(_thread, name)
@@ -198,6 +204,7 @@ def _run(launch, stream, addresses):
     with (
         mock.patch.multiple(module, **stand_ins),
         mock.patch.multiple(blocks, **stand_ins),
+        mock.patch.multiple(operands, **stand_ins),
         ThreadPoolExecutor(len(threads)) as pool,
     ):
         kernel = module.build(launch.variant, (9, 0))
@@ -224,11 +231,13 @@ class _Backend:
 
 
 def _emulate(jobs_of, request, **tensors):
+    tensors = {name: tensor for name, tensor in tensors.items() if tensor is not None}
     backend, views = _Backend(), views_of(**tensors)
+    loads.clear()
     compiled = program.build(backend, jobs_of(views, request), views)
     scratch = torch.full((compiled.scratch_bytes,), 0xFF, dtype=torch.uint8)
     addresses = [tensor.data_ptr() for tensor in (*tensors.values(), scratch)]
-    lengths = [*(operands.extent(view)[1] for view in views.values()), len(scratch)]
+    lengths = [*(extent(view)[1] for view in views.values()), len(scratch)]
     _regions[:] = [
         (start, start + length) for start, length in zip(addresses, lengths, strict=True)
     ]
@@ -236,15 +245,16 @@ def _emulate(jobs_of, request, **tensors):
     return backend.launches
 
 
-def reduce(x, dim, mean=False, form="none", out=None):
+def reduce(x, dim, mean=False, form="none", out=None, **others):
     """The result, and the launches that made it."""
     request = arguments.request(x.dim(), dim, False, mean, form)
     if out is None:
-        out = x.new_full(operands.result_shape(x.shape, request.dims, False), torch.nan)
-    return out, _emulate(passes.forward, request, x=x, out=out)
+        out = x.new_full(result_shape(x.shape, request.dims, False), torch.nan)
+    return out, _emulate(passes.forward, request, x=x, out=out, **others)
 
 
-def gradient(incoming, x, dim, mean=False, form="none"):
-    out = torch.full_like(x, torch.nan)
+def gradient(incoming, x, dim, mean=False, form="none", of="x", **others):
+    out = torch.full_like(others.get(of, x), torch.nan)
     request = arguments.request(x.dim(), dim, False, mean, form)
-    return out, _emulate(passes.backward, request, x=x, out=out, incoming=incoming)
+    jobs_of = functools.partial(passes.backward, of=of)
+    return out, _emulate(jobs_of, request, x=x, out=out, incoming=incoming, **others)

@@ -3,9 +3,22 @@
 import itertools
 
 import torch
-from cases import FAMILIES, TAPERED, Case, assert_right, assert_right_gradient, planned_as_large
+from cases import (
+    FAMILIES,
+    SMALL_OF_EACH,
+    TAPERED,
+    Case,
+    assert_right,
+    assert_right_gradient,
+    assert_right_with_gradients,
+    operand_shapes,
+    planned_as_large,
+    weights,
+)
 
-from numba_gelu_sum import gelu_sum
+from numba_gelu_sum import gelu_mean, gelu_sum
+
+SPLIT_OF_EACH = [case for case in FAMILIES if case.split]
 
 if __name__ == "__main__":
     for dtype, large in itertools.product((torch.float32, torch.bfloat16), (False, True)):
@@ -19,3 +32,11 @@ if __name__ == "__main__":
             # On the CPU, so that the sanitizer spends no time on the reference.
             assert_right(result.cpu(), x.cpu(), case.dim)
             assert_right_gradient(gradient.cpu(), x.cpu(), incoming.cpu(), case.dim)
+
+    for case, varying in itertools.product(SMALL_OF_EACH + SPLIT_OF_EACH, ("all", "reduced")):
+        print("weighted", case, varying, flush=True)
+        shapes = operand_shapes(case)
+        x, bias = case.tensor(torch.bfloat16, "cuda"), torch.randn(shapes["kept"], device="cuda")
+        weight = weights(shapes[varying], torch.bool if varying == "all" else x.dtype, "cuda")
+        with planned_as_large(varying == "all"):
+            assert_right_with_gradients(gelu_mean, x, case.dim, weight, bias)

@@ -5,11 +5,16 @@ import torch
 from cases import (
     DTYPES,
     FAMILIES,
+    SMALL_OF_EACH,
     assert_right,
     assert_right_gradient,
     layouts,
+    operand_shapes,
     planned_as_large,
     strided_tensor,
+    weighted_layouts,
+    weighted_tensors,
+    weights,
 )
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
@@ -77,3 +82,62 @@ def test_backward_with_interleaved_blocks(monkeypatch):
     monkeypatch.setattr(plan.backward, "_SHEET", 64)
     x, incoming = torch.randn(3, 3001), torch.randn(3001)
     assert_right_gradient(emulator.gradient(incoming, x, 0)[0], x, incoming)
+
+
+@pytest.mark.parametrize("varying", ["all", "reduced", "kept"])
+@pytest.mark.parametrize("case", SMALL_OF_EACH, ids=str)
+@planned_as_large()
+def test_each_family_weighs_every_term_once(case, varying):
+    shapes = operand_shapes(case)
+    x = case.tensor(torch.bfloat16, "cpu").random_(8, 100)
+    weight = weights(shapes[varying], torch.uint8, "cpu")
+    bias = torch.empty(shapes["kept" if varying == "reduced" else "reduced"]).random_(5)
+    wanted = (weight * (x + bias)).sum(case.dim)
+    x[(weight == 0).expand_as(x)] = torch.nan
+    out = torch.full_like(wanted, torch.nan)
+    assert torch.equal(emulator.reduce(x, case.dim, out=out, weight=weight, bias=bias)[0], wanted)
+
+
+@settings(max_examples=40)
+@given(
+    weighted_layouts(most_elements=600),
+    st.sampled_from(DTYPES),
+    st.sampled_from([torch.bool, torch.int64, torch.float16, torch.float32]),
+    st.booleans(),
+    st.booleans(),
+)
+def test_any_broadcast_forward_and_backward(drawn, dtype, weight_dtype, mean, large):
+    x, dim, weight, bias = weighted_tensors(drawn, dtype, weight_dtype, "cpu")
+    others = {"weight": weight, "bias": bias}
+    with planned_as_large(large):
+        result, _ = emulator.reduce(x, dim, mean, **others)
+        assert_right(result, x, dim, mean=mean, **others)
+        incoming = torch.randn_like(result)
+        for of, tensor in {"x": x, **others}.items():
+            if tensor is not None and tensor.is_floating_point():
+                gradient, _ = emulator.gradient(incoming, x, dim, mean, of=of, **others)
+                assert_right_gradient(gradient, x, incoming, dim, mean=mean, of=of, **others)
+
+
+def test_a_split_weighted_mean():
+    x, mask = torch.randn(1, 9001, 8), torch.rand(1, 9001, 1) > 0.5
+    result, launches = emulator.reduce(x, 1, mean=True, weight=mask)
+    assert launches[-2].parts > 1
+    assert_right(result, x, 1, mean=True, weight=mask)
+
+
+@pytest.mark.parametrize("materialised", [False, True])
+@pytest.mark.parametrize("dim", [1, 2])
+def test_masked_packets_are_never_loaded(dim, materialised):
+    x = torch.randn(3, 10, 32)
+    mask = torch.arange(10)[:, None] < torch.tensor([2, 10, 0])[:, None, None]
+    weight = mask.expand_as(x).contiguous() if materialised else mask
+    kept = {x.data_ptr() + 16 * int(i) for i in mask.expand(3, 10, 8).flatten().nonzero()}
+
+    def loaded():
+        return {at for at in emulator.loads if 0 <= at - x.data_ptr() < x.nbytes}
+
+    result, _ = emulator.reduce(x, dim, weight=weight)
+    assert loaded() == kept
+    emulator.gradient(result, x, dim, weight=weight)
+    assert loaded() == kept

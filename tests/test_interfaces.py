@@ -181,3 +181,25 @@ def test_a_captured_graph_owns_its_scratch(cupy, wrapped):
         graph.launch(), graph.launch()
         assert out.tolist() == [3_200_000] * 8
         assert all((array == 7).all() for array in bystanders)
+
+
+def test_a_mask_and_a_bias_of_each_kind(cupy, cuda):
+    given = np.array(A, "f4"), np.array([[False], [True]]), np.ones(3, "f2")
+    for move, read in ((cupy.asarray, cupy.asnumpy), (cuda.to_device, lambda a: a.copy_to_host())):
+        x, weight, bias = map(move, given)
+        assert read(gelu_mean(x, weight=weight, bias=bias)).tolist() == [12, 13, 14]
+        with pytest.raises(TypeError, match=r"^weight"):
+            gelu_sum(x, weight=given[1])
+    x, weight = cupy.asarray(given[0]), cupy.array([[1], [3]], "int64")[::-1]
+    assert gelu_mean(x[:, ::-1], weight=weight).tolist() == [10.75, 9.75, 8.75]
+
+
+def test_a_weight_on_a_stream_of_its_own(cupy):
+    a, weight = cupy.array(A, "float32"), cupy.zeros(3, "float32")
+    gelu_sum(a, weight=weight), weight.fill(0)
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True):
+        sleep_on(cupy.cuda.get_current_stream().ptr)
+        weight.fill(2)
+        late = Producer(weight)
+    assert gelu_sum(a, weight=late).tolist() == [38, 42, 46]

@@ -1,6 +1,7 @@
 """What each of two gloo ranks checks. `test_distributed.py` starts them."""
 
 import datetime
+import itertools
 
 import torch
 import torch.distributed as dist
@@ -58,6 +59,29 @@ def shards(mesh):
             torch.testing.assert_close(gradient.full_tensor(), whole_gradient)
 
 
+def weights_and_bias(mesh):
+    shapes = (5, 3, 7), (5, 3, 1), (7,)
+    x, weight, bias = (torch.rand(s, dtype=torch.float64, requires_grad=True) for s in shapes)
+    for axis, ours, names in itertools.product(
+        range(3), (gelu_sum, gelu_mean), (["weight"], ["bias"], ["weight", "bias"])
+    ):
+        whole = {"x": x} | {name: {"weight": weight, "bias": bias}[name] for name in names}
+        placements = {"x": Shard(axis), "weight": Shard(axis) if axis < 2 else Replicate()}
+        spread = {
+            name: distribute_tensor(t.detach(), mesh, [placements.get(name, Replicate())])
+            for name, t in whole.items()
+        }
+        with CommDebugMode() as communication:
+            result = ours(dim=1, **{name: t.requires_grad_() for name, t in spread.items()})
+        if ours is gelu_sum:
+            assert communication.get_total_counts() == 0, (axis, names)
+        result, expected = result.full_tensor(), ours(dim=1, **whole)
+        torch.testing.assert_close(result, expected)
+        gradients = torch.autograd.grad(result.square().sum(), list(spread.values()))
+        wanted = torch.autograd.grad(expected.square().sum(), list(whole.values()))
+        torch.testing.assert_close([g.full_tensor() for g in gradients], list(wanted))
+
+
 def partial_input(mesh):
     parts = torch.randn(2, 4, 6, dtype=torch.float64)
     x = DTensor.from_local(parts[dist.get_rank()], mesh, [Partial()]).requires_grad_()
@@ -82,7 +106,7 @@ def run(rank, rendezvous):
     timeout = datetime.timedelta(seconds=200)
     dist.init_process_group("gloo", f"file://{rendezvous}", timeout, 2, rank)
     mesh = init_device_mesh("cpu", (2,))
-    for check in (compiled_first, integers, shards, partial_input, data_parallel):
+    for check in (compiled_first, integers, shards, weights_and_bias, partial_input, data_parallel):
         torch.manual_seed(0)
         check(mesh)
         if rank == 0:

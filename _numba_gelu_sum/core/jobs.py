@@ -10,7 +10,8 @@ from typing import NamedTuple
 from .operands import ITEMSIZE, Operand, View, accumulator, dense_strides
 
 X, OUT = 0, 1  # every job's operands start with these two
-PARTIALS = "partials"  # the scratch between the two passes of a split reduction
+# Two arrays that no caller sees: temporaries between jobs, and the sums of a split reduction.
+SCRATCH, PARTIALS = "scratch", "partials"
 
 
 class Axis(NamedTuple):
@@ -29,7 +30,8 @@ class Term(NamedTuple):
 class Reduction(NamedTuple):
     """out[kept] = repeats * sum(term[kept, reduced]) / divisor.
 
-    Both groups hold at least one axis, in x's memory order, and no stride of x is negative.
+    Both groups hold at least one axis, in x's memory order, and no stride of x is negative. A last
+    operand in the role "divisor" is no part of the term: it divides each sum as well.
     """
 
     operands: tuple[Operand, ...]
@@ -130,6 +132,15 @@ def partial_bytes(job: Reduction) -> int:
     return count(job.kept) * ITEMSIZE[accumulator(job.term.dtype)]
 
 
+def scratch_end(job: Job) -> int:
+    """How much of the scratch must exist for this job to write its result."""
+    out = job.operands[OUT]
+    if out.array != SCRATCH or isinstance(job, Elementwise):
+        return 0
+    reach = sum([(size - 1) * max(strides[OUT], 0) for size, strides in job.kept])
+    return out.offset + reach + ITEMSIZE[out.dtype]
+
+
 def most_parts(job: Reduction) -> int:
     """How far a reduction may be split within the memory promise, with room for rounding."""
     x_bytes = count(job.kept) * count(job.reduced) * ITEMSIZE[job.operands[X].dtype]
@@ -138,21 +149,26 @@ def most_parts(job: Reduction) -> int:
 
 def split(job: Reduction, parts: int) -> tuple[Reduction, Reduction]:
     """Two passes: into `parts` dense arrays of partial sums, and from those into the result."""
-    x, out, *others = job.operands
     dtype = accumulator(job.term.dtype)
     dense = dense_strides([axis.size for axis in job.kept[::-1]], ITEMSIZE[dtype])[::-1]
+    # The operands of the term go to the first pass, and a divisor to the second.
+    end = len(job.operands) - (job.operands[-1].role == "divisor")
     into_partials, from_partials = [], []
     for a, (size, strides) in enumerate(job.kept):
-        into_partials.append(Axis(size, (strides[X], dense[a], *strides[OUT + 1 :])))
-        from_partials.append((size, (dense[a], strides[OUT])))
+        into_partials.append(Axis(size, (strides[X], dense[a], *strides[OUT + 1 : end])))
+        from_partials.append((size, (dense[a], strides[OUT], *strides[end:])))
     first = Reduction(
-        (x, Operand("out", PARTIALS, dtype), *others), job.term, tuple(into_partials), job.reduced
+        (job.operands[X], Operand("out", PARTIALS, dtype), *job.operands[OUT + 1 : end]),
+        job.term,
+        tuple(into_partials),
+        tuple([Axis(size, strides[:end]) for size, strides in job.reduced]),
     )
+    operands = Operand("x", PARTIALS, dtype), job.operands[OUT], *job.operands[end:]
     second = Reduction(
-        (Operand("x", PARTIALS, dtype), out),
+        operands,
         Term("identity", "none", dtype),
-        merge(from_partials, 2),
-        (Axis(parts, (partial_bytes(job), 0)),),
+        merge(from_partials, len(operands)),
+        (Axis(parts, (partial_bytes(job), *[0] * (len(operands) - 1))),),
         job.repeats,
         job.divisor,
     )

@@ -5,7 +5,9 @@ from itertools import accumulate
 from operator import mul, sub
 from typing import NamedTuple
 
-ITEMSIZE = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+FLOATS = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+_INTEGERS = {f"{kind}{8 * size}": size for kind in ("int", "uint") for size in (1, 2, 4, 8)}
+ITEMSIZE = {**FLOATS, **_INTEGERS, "bool": 1}  # only a weight may be other than a float
 PACKET = 16  # bytes in the widest load
 
 

@@ -1,12 +1,27 @@
-"""The jobs that a forward or a backward pass consists of."""
+"""The jobs that a forward or a backward pass consists of.
 
+With g the incoming gradient and z = x + bias, each result is a sum of one term:
+
+    result               weight * gelu(z)         over the reduced axes
+    x's gradient         g * weight * gelu'(z)    over nothing
+    the bias's           the same                 over the axes where the bias is constant
+    the weight's         g * gelu(z)              over those where the weight is
+
+A weighted mean first adds up the weights. It divides the result, or g, by that *total*, and the
+weight's gradient takes the mean itself, the *centre*, from gelu(z).
+"""
+
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from . import jobs
 from .jobs import Job, Term
-from .operands import View
+from .operands import View, result_shape
+from .scratch import Roles, Scratch, Shape
+
+_LONG_SUM, _LARGE = 16, 1 << 18  # terms, and elements of x, from which two stages pay
 
 
 class Request(NamedTuple):
@@ -14,29 +29,126 @@ class Request(NamedTuple):
 
     dims: tuple[int, ...]  # in rising order
     keepdim: bool
-    divisor: int | None  # 1 for a sum; None for the number of terms
+    divisor: int | None  # 1 for a sum; None for a mean
     form: str
 
 
-def forward(views: Mapping[str, View], request: Request) -> list[jobs.Reduction]:
-    """From x to out."""
+def forward(views: Mapping[str, View], request: Request) -> list[Job]:
+    """From x, and any weight and bias, to out."""
     x = views["x"]
     if 0 in views["out"].shape:
         return []
     roles = {"x": x, "out": _along_x(views["out"], request)}
-    term = Term("gelu", request.form, x.dtype)
-    return [jobs.reduction(roles, term, request.dims, request.divisor)]
+    if len(views) > 2 and 0 not in x.shape:
+        roles |= _weight_and_bias(views)
+        if request.divisor is None and "weight" in roles:
+            scratch = Scratch(x)
+            mean = functools.partial(_weighted_mean, request=request, scratch=scratch)
+            return scratch.in_pieces(roles, lambda part: [_totals_shape(part, request)], mean)
+    return [
+        jobs.reduction(roles, Term("gelu", request.form, x.dtype), request.dims, request.divisor)
+    ]
 
 
-def backward(views: Mapping[str, View], request: Request) -> list[Job]:
-    """From x and the incoming gradient to out, which is x's gradient."""
-    x, divisor = views["x"], request.divisor
-    if 0 in x.shape:
+def backward(views: Mapping[str, View], request: Request, of: str = "x") -> list[Job]:
+    """From those and the incoming gradient to out, the gradient `of` "x", "weight" or "bias"."""
+    x, out = views["x"], _broadcast(views["out"], len(views["x"].shape))
+    if 0 in out.shape:
         return []
-    if divisor is None:
-        divisor = math.prod([x.shape[d] for d in request.dims])
-    roles = {"x": x, "out": views["out"], "incoming": _along_x(views["incoming"], request)}
-    return [jobs.elementwise(roles, Term("slope", request.form, x.dtype), 1 / max(divisor, 1))]
+    if 0 in x.shape:  # a sum of no terms
+        return [jobs.reduction({"x": x, "out": out}, Term("gelu", "none", x.dtype), _ones(out), 1)]
+    roles = {"x": x, "out": out, "incoming": _along_x(views["incoming"], request)}
+    roles |= _weight_and_bias(views)
+
+    def needs(part: Roles) -> list[Shape]:
+        if request.divisor is not None or "weight" not in part:
+            return []
+        centres = [_collapsed(part["x"].shape, request.dims)] if of == "weight" else []
+        return [_totals_shape(part, request), *centres]
+
+    def gradient(part: Roles) -> list[Job]:
+        planned: list[Job] = []
+        divisor = request.divisor
+        if needs(part):
+            planned, part = _with_totals(part, request, of == "weight", scratch)
+            divisor = 1
+        elif divisor is None:
+            divisor = math.prod([x.shape[d] for d in request.dims])
+        if of == "weight":
+            part = {role: view for role, view in part.items() if role != "weight"}
+        term = Term("gelu" if of == "weight" else "slope", request.form, x.dtype)
+        if of == "x" and part["out"] is out:  # a slice of it is not dense
+            return [*planned, jobs.elementwise(part, term, 1 / max(divisor, 1))]
+        return planned + _sum_into_out(part, term, request, divisor, scratch)
+
+    scratch = Scratch(x)
+    return scratch.in_pieces(roles, needs, gradient)
+
+
+def _weighted_mean(roles: Roles, request: Request, scratch: Scratch) -> list[Job]:
+    totals = scratch.take(_totals_shape(roles, request))
+    return [_add_weights(roles, totals, request, scratch), _mean(roles, totals, request)]
+
+
+def _with_totals(
+    roles: Roles, request: Request, centred: bool, scratch: Scratch
+) -> tuple[list[Job], Roles]:
+    """The jobs that a weighted mean's gradient starts with, and the operands that they add."""
+    added = {"total": scratch.take(_totals_shape(roles, request))}
+    planned = [_add_weights(roles, added["total"], request, scratch)]
+    if centred:  # computed again, since the result itself was rounded
+        added["centre"] = scratch.take(_collapsed(roles["x"].shape, request.dims))
+        inputs = {role: view for role, view in roles.items() if role != "incoming"}
+        planned.append(_mean(inputs | {"out": added["centre"]}, added["total"], request))
+    return planned, roles | added
+
+
+def _totals_shape(roles: Roles, request: Request) -> Shape:
+    """Sums that have the same weights share a total."""
+    _, _, shape, strides, _, _ = roles["weight"]
+    return _collapsed(shape, [*request.dims, *(d for d, s in enumerate(strides) if s == 0)])
+
+
+def _add_weights(roles: Roles, totals: View, request: Request, scratch: Scratch) -> Job:
+    shape = [roles["x"].shape[d] if d in request.dims else n for d, n in enumerate(totals.shape)]
+    return scratch.add_up(roles["weight"]._replace(shape=tuple(shape)), totals)
+
+
+def _mean(roles: Roles, totals: View, request: Request) -> Job:
+    term = Term("gelu", request.form, roles["x"].dtype)
+    return jobs.reduction(roles | {"divisor": totals}, term, request.dims, 1)
+
+
+def _sum_into_out(
+    roles: Roles, term: Term, request: Request, divisor: int, scratch: Scratch
+) -> list[Job]:
+    """Where that is cheap, first along the axes where g is constant, as the forward pass walks."""
+    x, out = roles["x"], roles["out"]
+    dims = _ones(out)
+    first = [d for d in dims if d in request.dims]
+    shape = _collapsed(x.shape, first)
+    if (
+        shape != out.shape
+        and math.prod(x.shape) >= max(_LARGE, _LONG_SUM * math.prod(shape))
+        and scratch.used + scratch.bytes_for(shape) <= scratch.room
+    ):
+        partial = scratch.take(shape)
+        stage = jobs.reduction(roles | {"out": partial}, term, first, 1)
+        return [stage, scratch.add_up(partial, out, divisor)]
+    return [jobs.reduction(roles, term, dims, divisor)]
+
+
+def _weight_and_bias(views: Mapping[str, View]) -> Roles:
+    rank = len(views["x"].shape)
+    return {role: _broadcast(views[role], rank) for role in ("weight", "bias") if role in views}
+
+
+def _broadcast(view: View, rank: int) -> View:
+    """With x's rank, and stride 0 wherever it has size 1."""
+    strides = [0 if size == 1 else view.strides[d] for d, size in enumerate(view.shape)]
+    added = rank - len(strides)
+    shape = (1,) * added + view.shape
+    return View(view.array, view.dtype, shape, (0,) * added + (*strides,), view.phase, view.offset)
 
 
 def _along_x(result: View, request: Request) -> View:
@@ -46,3 +158,11 @@ def _along_x(result: View, request: Request) -> View:
         after = d + request.keepdim
         shape, strides = (*shape[:d], 1, *shape[after:]), (*strides[:d], 0, *strides[after:])
     return View(array, dtype, shape, strides, phase, offset)
+
+
+def _collapsed(shape: Shape, dims: Sequence[int]) -> Shape:
+    return result_shape(shape, dims, keepdim=True)
+
+
+def _ones(view: View) -> Sequence[int]:
+    return [d for d, size in enumerate(view.shape) if size == 1]

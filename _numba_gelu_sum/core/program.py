@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from .jobs import PARTIALS, Job
-from .operands import Operand
+from .jobs import PARTIALS, SCRATCH, Job, scratch_end
+from .operands import PACKET, Operand, ceil_div
 
 Launcher = Callable[
     [int, Sequence[int]], None
@@ -41,20 +41,29 @@ class Program(NamedTuple):
     scratch_bytes: int
 
 
-def build(backend: Backend, jobs: Iterable[Job], arrays: Iterable[str]) -> Program:
+def build(backend: Backend, jobs: Sequence[Job], arrays: Iterable[str]) -> Program:
     """`arrays` names the addresses that a call will supply, in their order."""
-    names = [*arrays, PARTIALS]
-    steps, scratch_bytes = [], 0
+    names = [*arrays, SCRATCH]
+    partials = scratch_bytes = partials_start(jobs)
+    steps = []
     for job in jobs:
         for launch in backend.plan(job):
-            places = [(names.index(one.array), one.offset) for one in launch.operands]
+            places = [
+                (-1, partials + offset) if array == PARTIALS else (names.index(array), offset)
+                for _, array, _, _, offset in launch.operands
+            ]
             steps.append((backend.load(launch), places))
-            if launch.partial_bytes > scratch_bytes:
-                scratch_bytes = launch.partial_bytes
+            if launch.partial_bytes:
+                scratch_bytes = max(scratch_bytes, partials + launch.partial_bytes)
 
     if len(steps) == 1 and places == [(index, 0) for index in range(len(names) - 1)]:
         return Program(steps[0][0], scratch_bytes)  # the usual case: nothing to rearrange
     return Program(_in_turn(steps), scratch_bytes)
+
+
+def partials_start(jobs: Sequence[Job]) -> int:
+    """In a call's one allocation of scratch, partial sums lie after the temporaries."""
+    return ceil_div(max(map(scratch_end, jobs)), PACKET) * PACKET if len(jobs) > 1 else 0
 
 
 def _in_turn(steps: list[tuple[Launcher, list[tuple[int, int]]]]) -> Launcher:

@@ -49,6 +49,14 @@ def stack_buffer(element: Any, length: int) -> Function:
     return allocate
 
 
+@intrinsic
+def address_of(typing: Any, pointer: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.ptrtoint(args[0], ir.IntType(64))
+
+    return types.int64(pointer), generate
+
+
 def interleaved(body: Function) -> Function:
     """run(n, arguments) calls body(i, *arguments) for i in range(n), four vectors at a time.
 

@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from ..core.jobs import OUT, X
+from ..core.jobs import OUT
 from ..core.operands import ITEMSIZE
-from ..numerics import terms
-from ..numerics.arithmetic import WORD, Arithmetic, Function
-from .intrinsics import fetch_add, interleaved, pointer_to, record_at, stack_buffer
+from ..numerics.arithmetic import WORD, Arithmetic, Function, bitcast
+from . import operands
+from .intrinsics import address_of, fetch_add, interleaved, pointer_to, record_at, stack_buffer
+from .operands import BUFFER_BYTES, INNER, KEPT, OUTER, ROWS
 from .plan import LANES, BackwardArguments, ReduceArguments, Variant, codes
 
 _CARRY_EVERY = 16
 _MOST_AXES = 256
-_INNER, _ROWS, _OUTER, _KEPT = range(4)  # rows of a reduction's table
 
 
 def _plan_at(arguments: Any, strides: int) -> Function:
@@ -27,44 +27,53 @@ def _plan_at(arguments: Any, strides: int) -> Function:
     return record_at(np.dtype([*fields, ("table", np.int64, (_MOST_AXES, 1 + strides))]))
 
 
-def _locator(operands: int, arithmetic: Arithmetic) -> Function:
+def _locator(arrays: int, arithmetic: Arithmetic) -> Function:
     def locate(index: Any, table: Any, first: Any, end: Any, starts: Any, addresses: Any) -> None:
         """addresses = starts + the offsets of the `index`th position of table[first:end]."""
-        for k in range(operands):
+        for k in range(arrays):
             addresses[k] = starts[k]
         for a in range(first, end):
             position = index % table[a, 0]
             index //= table[a, 0]
-            for k in range(operands):
+            for k in range(arrays):
                 addresses[k] += position * table[a, 1 + k]
 
     return arithmetic.jit(locate)
 
 
 def reduce(variant: Variant) -> Function:
-    (_, source), (_, target), *_ = variant.operands
-    arithmetic, operands = Arithmetic(variant.term.dtype), len(variant.operands)
-    real, jit, locate = arithmetic.real, arithmetic.jit, _locator(operands, arithmetic)
-    term, carry = terms.function(variant.term, arithmetic), arithmetic.carry()
-    decode, encode = arithmetic.decoder(source), arithmetic.encoder(target)
-    source_at, target_at = pointer_to(WORD[source]), pointer_to(WORD[target])
-    size, target_size = ITEMSIZE[source], ITEMSIZE[target]
-    new_lanes, new_words = stack_buffer(real, LANES), stack_buffer(WORD[source], LANES)
-    new_addresses, plan_at = stack_buffer(np.int64, operands), _plan_at(ReduceArguments, operands)
+    arithmetic, arrays, target = (
+        Arithmetic(variant.term.dtype),
+        len(variant.operands),
+        variant.operands[OUT][1],
+    )
+    real, jit, locate = arithmetic.real, arithmetic.jit, _locator(arrays, arithmetic)
+    elements, carry = operands.elements(variant, arithmetic), arithmetic.carry()
+    add, wanted = (
+        operands.adder(variant, elements, arithmetic),
+        operands.any_weight(elements, arithmetic),
+    )
+    fetch_weight, fetch_rest, fetch_divisor = (
+        operands.for_each(variant, roles, operands.tile_fetcher, arithmetic)
+        for roles in (
+            lambda role: role == "weight",
+            lambda role: role not in ("out", "weight", "divisor"),
+            lambda role: role == "divisor",
+        )
+    )
+    divided, own_divisor = "divisor" in elements, elements.get("divisor", elements["x"])
+    encode, target_at, target_size = (
+        arithmetic.encoder(target),
+        pointer_to(WORD[target]),
+        ITEMSIZE[target],
+    )
+    new_lanes, new_buffers = stack_buffer(real, LANES), stack_buffer(np.int8, arrays * BUFFER_BYTES)
+    new_addresses, plan_at = stack_buffer(np.int64, 2 * arrays), _plan_at(ReduceArguments, arrays)
 
     @interleaved
     @jit
-    def add_terms(i: Any, sums: Any, words: Any) -> None:
-        sums[i] += term(decode(words[i]))
-
-    @jit
-    def add_run(sums: Any, address: Any, step: Any, length: Any, gathered: Any) -> None:
-        words = source_at(address)
-        if step != size:
-            words = gathered
-            for i in range(length):
-                words[i] = source_at(address + i * step)[0]
-        add_terms(length, (sums, words))
+    def add_terms(i: Any, sums: Any, place: Any) -> None:
+        sums[i] = add(sums[i], place, i)
 
     @jit
     def collapse_rows(sums: Any, outer: Any, rows: Any, inner: Any) -> None:
@@ -94,30 +103,32 @@ def reduce(variant: Variant) -> Function:
 
     def kernel(call: Any, arguments: Any) -> None:
         plan = plan_at(arguments)
-        totals, recent, gathered = new_lanes(), new_lanes(), new_words()
+        totals, recent, buffers = new_lanes(), new_lanes(), address_of(new_buffers())
+        place, buffered = new_addresses(), new_addresses()
         corner, run = new_addresses(), new_addresses()  # of a tile, and of one step in it
-        table, first_reduced = plan.table, _KEPT + plan.kept_rank
-        inner_chunks = (table[_INNER, 0] - 1) // plan.inner_chunk + 1
-        outer_chunks = (table[_OUTER, 0] - 1) // plan.outer_chunk + 1
-        rows_chunks = (table[_ROWS, 0] - 1) // plan.rows_chunk + 1
-        inner_out, outer_out = table[_INNER, 1 + OUT], table[_OUTER, 1 + OUT]
+        table, first_reduced = plan.table, KEPT + plan.kept_rank
+        inner_chunks = (table[INNER, 0] - 1) // plan.inner_chunk + 1
+        outer_chunks = (table[OUTER, 0] - 1) // plan.outer_chunk + 1
+        rows_chunks = (table[ROWS, 0] - 1) // plan.rows_chunk + 1
+        inner_out, outer_out = table[INNER, 1 + OUT], table[OUTER, 1 + OUT]
         repeats, divisor = real(plan.repeats), real(plan.divisor)
 
         while True:
-            claimed = fetch_add(call, operands, plan.batch)
+            claimed = fetch_add(call, arrays, plan.batch)
             if claimed >= plan.tasks:
                 break
             for task in range(claimed, min(claimed + plan.batch, plan.tasks)):
                 part, tile = task // plan.tiles, task % plan.tiles
                 first_inner = tile % inner_chunks * plan.inner_chunk
                 first_outer = tile // inner_chunks % outer_chunks * plan.outer_chunk
-                inner = min(plan.inner_chunk, table[_INNER, 0] - first_inner)
-                outer = min(plan.outer_chunk, table[_OUTER, 0] - first_outer)
+                inner = min(plan.inner_chunk, table[INNER, 0] - first_inner)
+                outer = min(plan.outer_chunk, table[OUTER, 0] - first_outer)
                 position = tile // (inner_chunks * outer_chunks)
-                locate(position, table, np.int64(_KEPT), first_reduced, call, corner)
-                for k in range(operands):
-                    corner[k] += first_inner * table[_INNER, 1 + k]
-                    corner[k] += first_outer * table[_OUTER, 1 + k]
+                locate(position, table, np.int64(KEPT), first_reduced, call, corner)
+                for k in range(arrays):
+                    corner[k] += first_inner * table[INNER, 1 + k]
+                    corner[k] += first_outer * table[OUTER, 1 + k]
+                    buffered[2 * k] = 0
 
                 lanes = outer * plan.rows_chunk * inner
                 for i in range(lanes):
@@ -129,16 +140,26 @@ def reduce(variant: Variant) -> Function:
                             totals[i], recent[i] = carry(totals[i], recent[i])
                     step = first_step + done
                     first_row = step % rows_chunks * plan.rows_chunk
-                    rows = min(plan.rows_chunk, table[_ROWS, 0] - first_row)
+                    rows = min(plan.rows_chunk, table[ROWS, 0] - first_row)
                     locate(step // rows_chunks, table, first_reduced, end, corner, run)
-                    for k in range(operands):
-                        run[k] += first_row * table[_ROWS, 1 + k]
-                    add_run(recent, run[X], plan.step, outer * rows * inner, gathered)
+                    for k in range(arrays):
+                        run[k] += first_row * table[ROWS, 1 + k]
+                    stretch = run, table, (outer, rows, inner), buffers, buffered
+                    fetch_weight(place, stretch)
+                    if wanted(place, outer * rows * inner):
+                        fetch_rest(place, stretch)
+                        add_terms(outer * rows * inner, (recent, place))
 
                 for i in range(lanes):
                     totals[i] += recent[i]
                 if plan.rows_chunk > 1:
                     collapse_rows(totals, outer, plan.rows_chunk, inner)
+                if divided:
+                    fetch_divisor(
+                        place, (corner, table, (outer, np.int64(1), inner), buffers, buffered)
+                    )
+                    for i in range(outer * inner):
+                        totals[i] /= own_divisor(place, i)
                 if repeats != 1 or divisor != 1:
                     for i in range(outer * inner):
                         totals[i] = totals[i] / divisor * repeats
@@ -153,76 +174,56 @@ def reduce(variant: Variant) -> Function:
 
 
 def backward(variant: Variant) -> Function:
-    (_, source), _, (_, other) = variant.operands
-    arithmetic, operands = Arithmetic(variant.term.dtype), len(variant.operands)
-    real, slope = arithmetic.real, terms.function(variant.term, arithmetic)
-    decode_x, decode_incoming = (arithmetic.decoder(d) for d in (source, other))
-    read_x, read_incoming = (_reader(d, arithmetic) for d in (source, other))
-    new_x, new_incoming = (stack_buffer(WORD[d], LANES) for d in (source, other))
-    encode, target_at = arithmetic.encoder(source), pointer_to(WORD[source])
-    size, plan_at = ITEMSIZE[source], _plan_at(BackwardArguments, 1)
+    arithmetic, arrays, target = (
+        Arithmetic(variant.term.dtype),
+        len(variant.operands),
+        variant.operands[OUT][1],
+    )
+    real, elements = arithmetic.real, operands.elements(variant, arithmetic)
+    # The scale travels in the place, as its bits, after the addresses.
+    decode = arithmetic.decoder("float64")
+    elements["scale"] = arithmetic.jit(lambda place, i: decode(place[arrays]))
+    add, wanted = (
+        operands.adder(variant, elements, arithmetic),
+        operands.any_weight(elements, arithmetic),
+    )
+    fetch_weight, fetch_rest = (
+        operands.for_each(variant, roles, operands.stretch_fetcher, arithmetic)
+        for roles in (lambda role: role == "weight", lambda role: role not in ("out", "weight"))
+    )
+    encode, target_at, size = arithmetic.encoder(target), pointer_to(WORD[target]), ITEMSIZE[target]
+    new_place, new_buffers = (
+        stack_buffer(np.int64, arrays + 1),
+        stack_buffer(np.int8, arrays * BUFFER_BYTES),
+    )
+    plan_at = _plan_at(BackwardArguments, 1)
+    nothing = real(0.0 if "weight" in elements else -0.0)  # adding -0.0 is no instruction
 
     @interleaved
     @arithmetic.jit
-    def write_gradients(i: Any, words: Any, xs: Any, weights: Any, scale: Any) -> None:
-        words[i] = encode(decode_incoming(weights[i]) * scale * slope(decode_x(xs[i])))
+    def write_gradients(i: Any, words: Any, place: Any) -> None:
+        words[i] = encode(add(nothing, place, i))
 
     def kernel(call: Any, arguments: Any) -> None:
-        plan = plan_at(arguments)
-        x_buffer, incoming_buffer, scale = new_x(), new_incoming(), real(plan.scale)
+        plan, place, buffers = plan_at(arguments), new_place(), address_of(new_buffers())
+        place[arrays] = bitcast(plan.scale)
         while True:
-            claimed = fetch_add(call, operands, plan.batch)
+            claimed = fetch_add(call, arrays, plan.batch)
             if claimed >= plan.tasks:
                 break
             for task in range(claimed, min(claimed + plan.batch, plan.tasks)):
                 first = task * LANES
-                length = min(LANES, plan.elements - first)
-                xs = read_x(call, np.int64(X), plan, first, length, x_buffer)
-                weights = read_incoming(call, np.int64(2), plan, first, length, incoming_buffer)
-                write_gradients(length, (target_at(call[OUT] + first * size), xs, weights, scale))
+                length, words = (
+                    min(LANES, plan.elements - first),
+                    target_at(call[OUT] + first * size),
+                )
+                stretch = call, plan, first, length, buffers
+                fetch_weight(place, stretch)
+                if wanted(place, length):
+                    fetch_rest(place, stretch)
+                    write_gradients(length, (words, place))
+                else:
+                    for i in range(length):
+                        words[i] = 0
 
     return kernel
-
-
-def _reader(dtype: str, arithmetic: Arithmetic) -> Function:
-    at, size = pointer_to(WORD[dtype]), ITEMSIZE[dtype]
-
-    @arithmetic.jit
-    def locate(plane: Any, table: Any, first: Any, end: Any) -> Any:
-        offset = 0
-        for a in range(first, end):
-            offset += plane % table[a, 0] * table[a, 1]
-            plane //= table[a, 0]
-        return offset
-
-    def read(call: Any, operand: Any, plan: Any, first: Any, length: Any, buffer: Any) -> Any:
-        """A pointer to `length` elements from the `first`: in place, or gathered into buffer."""
-        base, table, own = call[operand], plan.table, operand * plan.rank
-        columns, step = table[own, 0], table[own, 1]
-        rows, row_stride = table[own + 1, 0], table[own + 1, 1]
-        column, row, plane = first % columns, first // columns % rows, first // (columns * rows)
-        corner = base + locate(plane, table, own + 2, own + plan.rank)
-        if step == size and column + length <= columns:
-            return at(corner + row * row_stride + column * step)
-        filled = 0
-        while filled < length:
-            address = corner + row * row_stride + column * step
-            run = min(columns - column, length - filled)
-            words = at(address)
-            if step == size:
-                for i in range(run):
-                    buffer[filled + i] = words[i]
-            elif step == 0:
-                word = words[0]
-                for i in range(run):
-                    buffer[filled + i] = word
-            else:
-                for i in range(run):
-                    buffer[filled + i] = at(address + i * step)[0]
-            filled, column, row = filled + run, 0, row + 1
-            if row == rows:
-                row, plane = 0, plane + 1
-                corner = base + locate(plane, table, own + 2, own + plan.rank)
-        return buffer
-
-    return arithmetic.jit(read)

@@ -1,24 +1,31 @@
 """The checks of a call that need no address. torch.compile traces this file."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.operands import result_shape
+from ..core.operands import FLOATS, ITEMSIZE, result_shape
 from ..core.passes import Request
 
-NAMES = {
-    torch.float16: "float16",
-    torch.bfloat16: "bfloat16",
-    torch.float32: "float32",
-    torch.float64: "float64",
-}
-DTYPES = {name: dtype for dtype, name in NAMES.items()}
-ACCEPTED = "float16, bfloat16, float32 or float64"
+NAMES = {getattr(torch, name): name for name in ITEMSIZE}
+DTYPES = {name: dtype for dtype, name in NAMES.items() if name in FLOATS}
+_ACCEPTED = "float16, bfloat16, float32 or float64"
+
+
+def present(x: Any, out: Any = None, weight: Any = None, bias: Any = None) -> dict[str, Any]:
+    """A call's arrays by their names, in the order in which a program takes their addresses."""
+    arrays = {"x": x}
+    if out is not None:
+        arrays["out"] = out
+    if weight is not None:
+        arrays["weight"] = weight
+    if bias is not None:
+        arrays["bias"] = bias
+    return arrays
 
 
 def check_tensor_call(
@@ -35,12 +42,38 @@ def check_tensor_call(
         dtype = torch.float32  # CUDA's autocast widens a sum, and leaves a mean alone
     else:
         dtype = x.dtype
+    check_weight_and_bias(arrays)
     if "out" in arrays:
         out = arrays["out"]
         check_beside(x, out, "out")
         shape = result_shape(x.shape, checked.dims, checked.keepdim)
         check_out_matches(out.shape, out.dtype, shape, dtype)
     return checked, dtype
+
+
+def check_weight_and_bias(tensors: Mapping[str, Any]) -> None:
+    for argument in ("weight", "bias"):
+        if argument in tensors:
+            x, tensor = tensors["x"], tensors[argument]
+            check_beside(x, tensor, argument)
+            dtype_name(tensor.dtype, f"{argument}'s dtype")
+            check_broadcasts(tensor.shape, x.shape, argument)
+
+
+def check_broadcasts(shape: Sequence[int], x_shape: Sequence[int], argument: str) -> None:
+    missing = len(x_shape) - len(shape)
+    if missing >= 0 and _broadcasts(shape, x_shape[missing:]):
+        return
+    message = f"{argument} must broadcast to x's shape {tuple(x_shape)}, got {tuple(shape)}"
+    for added in range(missing, 0, -1):  # it may be meant for earlier axes
+        if _broadcasts(shape, x_shape[missing - added : -added]):
+            raise ValueError(f"{message}; did you mean {argument}[...{', None' * added}]?")
+    raise ValueError(message)
+
+
+def _broadcasts(shape: Sequence[int], target: Sequence[int]) -> bool:
+    # Equality first: it is what a compiler knows of two sizes that it leaves open.
+    return all(size == target[d] or size == 1 for d, size in enumerate(shape))
 
 
 def check_dense(tensor: Tensor, argument: str) -> None:
@@ -94,7 +127,7 @@ def integers(dim: Any) -> tuple[int, ...]:
 
 
 def dtype_name(dtype: Any, argument: str) -> str:
-    """A PyTorch or NumPy float dtype by name."""
+    """A PyTorch or NumPy dtype by name. Only a weight's may be other than a float."""
     if isinstance(dtype, torch.dtype):
         name = NAMES.get(dtype)
     elif isinstance(dtype, str) and dtype in DTYPES:
@@ -104,8 +137,12 @@ def dtype_name(dtype: Any, argument: str) -> str:
             name = np.dtype(dtype).name
         except (TypeError, ValueError):
             name = None
-    if name is None or name not in DTYPES:
-        raise TypeError(f"{argument} must be {ACCEPTED}, got {dtype}")
+    if name is not None and name in DTYPES:
+        return name
+    if argument != "weight's dtype":
+        raise TypeError(f"{argument} must be {_ACCEPTED}, got {dtype}")
+    if name is None or name not in ITEMSIZE:
+        raise TypeError(f"{argument} must be bool, an integer, {_ACCEPTED}, got {dtype}")
     return name
 
 

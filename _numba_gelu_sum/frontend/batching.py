@@ -10,37 +10,46 @@ from ..core.passes import Request
 from . import arguments, operators
 
 
-def _batch_first(tensor: Tensor, batch_dim: int | None, size: int) -> Tensor:
-    return tensor.expand(size, *tensor.shape) if batch_dim is None else tensor.movedim(batch_dim, 0)
+def _batch_first(info: Any, batch_dims: Sequence[int | None], args: Sequence[Any]) -> list[Any]:
+    """Every tensor gets the batch as its first axis; expanding one costs nothing."""
+
+    def moved(tensor: Tensor, dim: int | None) -> Tensor:
+        return (
+            tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
+        )
+
+    pairs = zip(args, batch_dims, strict=True)
+    return [moved(one, dim) if isinstance(one, Tensor) else one for one, dim in pairs]
 
 
-def _sample(tensor: Tensor, batch_dim: int | None, size: int) -> Tensor:
-    """The batch first, then the axes of one sample; a 0-d sample gets one to reduce."""
-    tensor = _batch_first(tensor, batch_dim, size)
-    return tensor.unsqueeze(1) if tensor.dim() == 1 else tensor
-
-
-def _batch_request(
-    rank: int, divisor: Any, dim: Sequence[int], keepdim: bool, form: str
-) -> Request:
+def _aligned(given: dict[str, Tensor], options: Sequence[Any]) -> tuple[Any, ...]:
+    """x, weight and bias with one rank, so that their batches meet, and the request for those."""
+    (divisor, dim, keepdim, form), rank = options, given["x"].dim() - 1
     dims = arguments.request(rank, dim, keepdim, False, form).dims
-    return Request(tuple(d + 1 for d in dims) or (1,), keepdim and rank > 0, divisor, form)
+
+    def padded(tensor: Tensor) -> Tensor:  # a 0-d sample gets an axis to reduce
+        return tensor[(slice(None), *[None] * (max(rank, 1) + 1 - tensor.dim()))]
+
+    for name in given.keys() & {"weight", "bias"}:
+        arguments.check_broadcasts(given[name].shape[1:], given["x"].shape[1:], name)
+    request = Request(tuple(d + 1 for d in dims) or (1,), keepdim and rank > 0, divisor, form)
+    return *(None if one is None else padded(one) for one in operators.inputs(given)), request
 
 
-def _forward_vmap(info: Any, batch_dims: Any, x: Tensor, *options: Any) -> tuple[Tensor, int]:
-    request = _batch_request(x.dim() - 1, *options[:-1])
-    return operators.forward(_sample(x, batch_dims[0], info.batch_size), request, options[-1]), 0
+def _forward(info: Any, batch_dims: Any, *args: Any) -> tuple[Tensor, int]:
+    given, options, dtype = operators.forward_arguments(*_batch_first(info, batch_dims, args))
+    x, weight, bias, request = _aligned(given, options)
+    return operators.forward(x, weight, bias, request, dtype), 0
 
 
-def _backward_vmap(
-    info: Any, batch_dims: Any, incoming: Tensor, x: Tensor, *options: Any
-) -> tuple[Tensor, int]:
-    incoming = _batch_first(incoming, batch_dims[0], info.batch_size)
-    x = _batch_first(x, batch_dims[1], info.batch_size)
-    request = _batch_request(x.dim() - 1, *options)
-    result = operators.backward(incoming, _sample(x, 0, info.batch_size), request)
-    return result.reshape(x.shape), 0
+def _backward(info: Any, batch_dims: Any, *args: Any) -> tuple[Tensor, int]:
+    given, options, of = operators.backward_arguments(*_batch_first(info, batch_dims, args))
+    x, weight, bias, request = _aligned(given, options)
+    gradient = operators.backward(given["incoming"], x, weight, bias, request, of)
+    return gradient.reshape(given[of].shape), 0
 
 
-torch.library.register_vmap(operators.gelu_reduce, _forward_vmap, lib=operators.library)
-torch.library.register_vmap(operators.gelu_reduce_backward, _backward_vmap, lib=operators.library)
+for _operator in operators.FORWARD:
+    torch.library.register_vmap(_operator, _forward, lib=operators.library)
+for _operator in operators.BACKWARD:
+    torch.library.register_vmap(_operator, _backward, lib=operators.library)

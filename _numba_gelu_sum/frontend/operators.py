@@ -1,10 +1,11 @@
 """The operators that PyTorch sees: schemas, kernels, fake kernels and autograd.
 
 Exported programs name these operators, so their schemas must not change. `divisor` is 1 for a
-sum and None for a mean; a shard of a mean is given the count of the whole.
+sum and None for a mean; a shard of a mean is given the count of the whole. Each weighted operator
+appends to the arguments of the plain one, so one function serves both.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,75 +17,117 @@ from ..core.jobs import OUT
 from ..core.operands import result_shape
 from ..core.passes import Request
 from . import arguments, tensors, torch_internals, unfused
-from .torch_internals import entry_point, intercepted, intercepted_in_python
+from .arguments import present
+from .torch_internals import entry_point, intercepted_in_python
 
+Maybe = Tensor | None
 _OPTIONS = "SymInt? divisor, int[] dim, bool keepdim, str approximate"
+_FORWARD = f"Tensor x, {_OPTIONS}, ScalarType dtype"
+_BACKWARD = f"Tensor incoming, Tensor x, {_OPTIONS}"
+_WEIGHTED = "Tensor? weight, Tensor? bias"
 library = torch.library.Library("numba_gelu_sum", "DEF")
-for _schema in (
-    f"gelu_reduce(Tensor x, {_OPTIONS}, ScalarType dtype) -> Tensor",
-    f"gelu_reduce_backward(Tensor incoming, Tensor x, {_OPTIONS}) -> Tensor",
-):
-    library.define(_schema, tags=(torch.Tag.pt2_compliant_tag,))
-gelu_reduce = torch.ops.numba_gelu_sum.gelu_reduce.default
-gelu_reduce_backward = torch.ops.numba_gelu_sum.gelu_reduce_backward.default
 
 
-def forward(x: Tensor, request: Request, dtype: torch.dtype) -> Tensor:
-    result: Tensor = gelu_reduce(x, *_options(request), dtype)
-    return result
+def _define(name: str, parameters: str) -> Any:
+    library.define(f"{name}({parameters}) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
+    return getattr(torch.ops.numba_gelu_sum, name).default
 
 
-def backward(incoming: Tensor, x: Tensor, request: Request) -> Tensor:
-    gradient: Tensor = gelu_reduce_backward(incoming, x, *_options(request))
-    return gradient
+gelu_reduce = _define("gelu_reduce", _FORWARD)
+gelu_reduce_backward = _define("gelu_reduce_backward", _BACKWARD)
+gelu_reduce_weighted = _define("gelu_reduce_weighted", f"{_FORWARD}, {_WEIGHTED}")
+# Gives the gradient `of` "x", "weight" or "bias".
+gelu_reduce_weighted_backward = _define(
+    "gelu_reduce_weighted_backward", f"{_BACKWARD}, {_WEIGHTED}, str of"
+)
 
 
-def can_launch_directly(given: Iterable[Tensor]) -> bool:
-    return not intercepted() and all(map(tensors.is_plain, given))
+def forward(x: Tensor, weight: Maybe, bias: Maybe, request: Request, dtype: torch.dtype) -> Tensor:
+    if weight is None and bias is None:
+        return gelu_reduce(x, *_options(request), dtype)
+    return gelu_reduce_weighted(x, *_options(request), dtype, weight, bias)
+
+
+def backward(
+    incoming: Tensor, x: Tensor, weight: Maybe, bias: Maybe, request: Request, of: str
+) -> Tensor:
+    if weight is None and bias is None:
+        return gelu_reduce_backward(incoming, x, *_options(request))
+    return gelu_reduce_weighted_backward(incoming, x, *_options(request), weight, bias, of)
 
 
 class GeluReduce(torch.autograd.Function):
     """Records a forward pass by any route: `job` is (request, function, its argument)."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, job: tuple[Request, Callable[[Any], Tensor], Any]) -> Any:
-        ctx.save_for_backward(x)
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Maybe,
+        bias: Maybe,
+        job: tuple[Request, Callable[..., Any], Any],
+    ) -> Any:
+        ctx.save_for_backward(x, weight, bias)
         ctx.request, compute, argument = job
         return compute(argument)
 
     @staticmethod
-    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, incoming: Tensor) -> tuple[Maybe, Maybe, Maybe, None]:
         route = backward if is_dynamo_compiling() or is_grad_enabled() else _eager_backward
-        (x,) = ctx.saved_tensors
-        return route(incoming, x, ctx.request), None
-
-
-@entry_point
-def _eager_backward(incoming: Tensor, x: Tensor, request: Request) -> Tensor:
-    if type(x) in tensors.PLAIN and not intercepted_in_python():
-        question = "backward", request
-        call = tensors.recall(question, (x, incoming))
-        if call or can_launch_directly((x, incoming)):
-            return _launch_backward(question, call, {"x": x, "incoming": incoming}, request)
-    return backward(incoming, x, request)
+        (x, weight, bias), needed = ctx.saved_tensors, ctx.needs_input_grad
+        given = incoming, x, weight, bias, ctx.request
+        return (
+            route(*given, "x") if needed[0] else None,
+            route(*given, "weight") if needed[1] else None,
+            route(*given, "bias") if needed[2] else None,
+            None,
+        )
 
 
 record = torch_internals.apply(GeluReduce)
+
+
+@entry_point
+def _eager_backward(
+    incoming: Tensor, x: Tensor, weight: Maybe, bias: Maybe, request: Request, of: str
+) -> Tensor:
+    if type(x) in tensors.PLAIN and not intercepted_in_python():
+        given = present(x, None, weight, bias)
+        given["incoming"] = incoming
+        question = "backward", request, of, weight is None, bias is None
+        call = tensors.recall(question, (*given.values(),))
+        if call or tensors.can_launch_directly(given.values()):
+            return _launch_backward(question, call, given, request, of)
+    return backward(incoming, x, weight, bias, request, of)
+
+
+def _launch_backward(
+    question: Any, call: Any, given: Mapping[str, Tensor], request: Request, of: str
+) -> Tensor:
+    if not call:
+        request = _checked_backward(given, _options(request), of)
+    gradient = torch.empty_like(given[of])
+    plan, addresses = call or tensors.plan_backward(question, given, request, of, gradient)
+    addresses.insert(OUT, gradient.data_ptr())
+    plan.run(addresses)
+    return gradient
 
 
 def _options(request: Request) -> tuple[Any, ...]:
     return request.divisor, list(request.dims), request.keepdim, request.form
 
 
-def _request(x: Tensor, divisor: Any, dim: Sequence[int], keepdim: bool, form: str) -> Request:
-    # Anyone can call an operator, so it checks again.
+def _checked(given: Mapping[str, Tensor], options: Sequence[Any]) -> Request:
+    """Anyone can call an operator, so it checks again."""
+    x, (divisor, dim, keepdim, form) = given["x"], options
     arguments.dtype_name(x.dtype, "x's dtype")
+    arguments.check_weight_and_bias(given)
     return arguments.request(x.dim(), dim, keepdim, False, form)._replace(divisor=divisor)
 
 
-def _backward_request(incoming: Tensor, x: Tensor, *options: Any) -> Request:
+def _checked_backward(given: Mapping[str, Tensor], options: Sequence[Any], of: str) -> Request:
     """Also for autograd's own calls: `x.data` may have been replaced since the forward pass."""
-    request = _request(x, *options)
+    request, x, incoming = _checked(given, options), given["x"], given["incoming"]
     arguments.dtype_name(incoming.dtype, "incoming's dtype")
     shape = result_shape(x.shape, request.dims, request.keepdim)
     if (incoming.shape, incoming.device) != (shape, x.device):
@@ -92,110 +135,138 @@ def _backward_request(incoming: Tensor, x: Tensor, *options: Any) -> Request:
             f"incoming must have shape {shape} on {x.device}, to match x as it is now, "
             f"got {tuple(incoming.shape)} on {incoming.device}"
         )
+    if of == "incoming" or of not in given or not given[of].is_floating_point():
+        raise ValueError(f'of must be "x", or a float "weight" or "bias" that is given, got {of!r}')
     return request
 
 
-@entry_point
-def _forward_kernel(
-    x: Tensor, divisor: Any, dim: Sequence[int], keepdim: bool, form: str, dtype: torch.dtype
-) -> Tensor:
-    question = "operator", divisor, tuple(dim), keepdim, form, dtype
-    call = tensors.recall(question, (x,))
+def forward_arguments(
+    x: Tensor,
+    divisor: Any,
+    dim: Sequence[int],
+    keepdim: bool,
+    form: str,
+    dtype: torch.dtype,
+    weight: Maybe = None,
+    bias: Maybe = None,
+) -> tuple[dict[str, Tensor], tuple[Any, ...], torch.dtype]:
+    """The arguments of either forward operator as (tensors, options, dtype)."""
+    return present(x, None, weight, bias), (divisor, tuple(dim), keepdim, form), dtype
+
+
+def backward_arguments(
+    incoming: Tensor,
+    x: Tensor,
+    divisor: Any,
+    dim: Sequence[int],
+    keepdim: bool,
+    form: str,
+    weight: Maybe = None,
+    bias: Maybe = None,
+    of: str = "x",
+) -> tuple[dict[str, Tensor], tuple[Any, ...], str]:
+    """The arguments of either backward operator as (tensors, options, of)."""
+    given = present(x, None, weight, bias) | {"incoming": incoming}
+    return given, (divisor, tuple(dim), keepdim, form), of
+
+
+def inputs(given: Mapping[str, Any]) -> tuple[Any, Any, Any]:
+    return given["x"], given.get("weight"), given.get("bias")
+
+
+def _forward_kernel(given: Mapping[str, Tensor], options: Any, dtype: torch.dtype) -> Tensor:
+    question = options, dtype, *given
+    call = tensors.recall(question, (*given.values(),))
     if call is None:
         arguments.dtype_name(dtype, "dtype")
-        request = _request(x, divisor, dim, keepdim, form)
-        call = tensors.plan_forward(question, {"x": x}, request, dtype)
+        call = tensors.plan_forward(question, given, _checked(given, options), dtype)
     return call[0].run(call[1])
 
 
-@entry_point
-def _backward_kernel(
-    incoming: Tensor, x: Tensor, divisor: Any, dim: Sequence[int], keepdim: bool, form: str
-) -> Tensor:
-    request = Request(tuple(dim), keepdim, divisor, form)
-    question, given = ("backward operator", request), {"x": x, "incoming": incoming}
-    return _launch_backward(question, tensors.recall(question, (x, incoming)), given, request)
+def _backward_kernel(given: Mapping[str, Tensor], options: Any, of: str) -> Tensor:
+    question, (divisor, dim, keepdim, form) = (options, of, *given), options
+    call = tensors.recall(question, (*given.values(),))
+    return _launch_backward(question, call, given, Request(dim, keepdim, divisor, form), of)
 
 
-def _launch_backward(
-    question: Any, call: Any, given: Mapping[str, Tensor], request: Request
-) -> Tensor:
-    if not call:
-        request = _backward_request(given["incoming"], given["x"], *_options(request))
-    gradient = torch.empty_like(given["x"])
-    plan, addresses = call or tensors.plan_backward(question, given, request, gradient)
-    addresses.insert(OUT, gradient.data_ptr())
-    plan.run(addresses)
-    return gradient
+def _forward_fake(given: Mapping[str, Tensor], options: Any, dtype: torch.dtype) -> Tensor:
+    x, request = given["x"], _checked(given, options)
+    return x.new_empty(result_shape(x.shape, request.dims, request.keepdim), dtype=dtype)
 
 
-def _forward_fake(x: Tensor, *options: Any) -> Tensor:
-    request = _request(x, *options[:-1])
-    return x.new_empty(result_shape(x.shape, request.dims, request.keepdim), dtype=options[-1])
+def _backward_fake(given: Mapping[str, Tensor], options: Any, of: str) -> Tensor:
+    return torch.empty_like(given[of])
 
 
-def _backward_fake(incoming: Tensor, x: Tensor, *options: Any) -> Tensor:
-    return torch.empty_like(x)
-
-
-def _needs_unfused(x: Tensor, direct: bool) -> bool:
+def _needs_unfused(given: Mapping[str, Tensor], direct: bool) -> bool:
     """An autograd.Function inside an operator cannot serve torch.func or a dual tensor."""
-    # The level is named because a compiled graph enters it without telling `forward_ad`.
-    if not direct:
-        if torch_internals.is_transformed(x):
+    for tensor in given.values():
+        if not direct and torch_internals.is_transformed(tensor):
             return True
-        if type(x) in tensors.PLAIN:
+        # The level is named because a compiled graph enters it without telling `forward_ad`.
+        if direct or type(tensor) not in tensors.PLAIN:
+            tangent = forward_ad.unpack_dual(tensor, level=0).tangent
+        else:
             with torch_internals.not_intercepted():
-                return forward_ad.unpack_dual(x, level=0).tangent is not None
-    return forward_ad.unpack_dual(x, level=0).tangent is not None
+                tangent = forward_ad.unpack_dual(tensor, level=0).tangent
+        if tangent is not None:
+            return True
+    return False
 
 
-def _check_memory(**given: Tensor) -> None:
+def _is_recorded(given: Mapping[str, Tensor]) -> bool:
+    return is_grad_enabled() and any(tensor.requires_grad for tensor in given.values())
+
+
+def _check_memory(given: Mapping[str, Tensor]) -> None:
     for argument, tensor in given.items():
         if tensors.has_bytes(tensor):
             tensors.check_memory(tensor, argument)
 
 
-def _below_autograd(operator: Any, keys: Any, *args: Any) -> Any:
+def _below_autograd(operator: Any, keys: Any, args: Sequence[Any]) -> Any:
     return operator.redispatch(keys.remove(keys.highestPriorityTypeId()), *args)
 
 
-@entry_point
-def _forward_autograd(keys: Any, x: Tensor, *options: Any) -> Any:
+def _forward_autograd(operator: Any, keys: Any, args: Sequence[Any]) -> Any:
+    given, options, dtype = forward_arguments(*args)
     # A second trip through the dispatcher would cost a compiled graph more than the launch.
-    direct = can_launch_directly((x,))
+    direct = tensors.can_launch_directly(given.values())
 
-    def compute(x: Tensor) -> Any:
+    def compute(_: None) -> Any:
         if direct:
-            return _forward_kernel(x, *options)
-        return _below_autograd(gelu_reduce, keys, x, *options)
+            return _forward_kernel(given, options, dtype)
+        return _below_autograd(operator, keys, args)
 
-    if _needs_unfused(x, direct):
-        _check_memory(x=x)
-        return unfused.forward(x, _request(x, *options[:-1]), options[-1])
-    if x.requires_grad and is_grad_enabled():
-        return record(x, (_request(x, *options[:-1]), compute, x))
-    return compute(x)
-
-
-@entry_point
-def _backward_autograd(keys: Any, incoming: Tensor, x: Tensor, *options: Any) -> Any:
-    direct = can_launch_directly((x, incoming))
-    recording = is_grad_enabled() and (x.requires_grad or incoming.requires_grad)
-    if recording or _needs_unfused(x, direct) or _needs_unfused(incoming, direct):
-        request = _backward_request(incoming, x, *options)
-        _check_memory(x=x, incoming=incoming)
-        return unfused.backward(incoming, x, request)
-    if direct:
-        return _backward_kernel(incoming, x, *options)
-    return _below_autograd(gelu_reduce_backward, keys, incoming, x, *options)
+    if _needs_unfused(given, direct):
+        _check_memory(given)
+        return unfused.forward(*inputs(given), _checked(given, options), dtype)
+    if _is_recorded(given):
+        return record(*inputs(given), (_checked(given, options), compute, None))
+    return compute(None)
 
 
-for _operator, _kernel, _fake, _autograd in (
-    (gelu_reduce, _forward_kernel, _forward_fake, _forward_autograd),
-    (gelu_reduce_backward, _backward_kernel, _backward_fake, _backward_autograd),
-):
-    library.impl(_operator, _kernel, "CPU")
-    library.impl(_operator, _kernel, "CUDA")
-    library.impl(_operator, _autograd, "Autograd", with_keyset=True)
-    torch.library.register_fake(_operator, _fake, lib=library)
+def _backward_autograd(operator: Any, keys: Any, args: Sequence[Any]) -> Any:
+    given, options, of = backward_arguments(*args)
+    direct = tensors.can_launch_directly(given.values())
+    if _is_recorded(given) or _needs_unfused(given, direct):
+        request = _checked_backward(given, options, of)
+        _check_memory(given)
+        return unfused.backward(given["incoming"], *inputs(given), request, of)
+    return _backward_kernel(given, options, of) if direct else _below_autograd(operator, keys, args)
+
+
+def _register(operator: Any, parse: Any, kernel: Any, fake: Any, autograd: Any) -> None:
+    for device in ("CPU", "CUDA"):
+        library.impl(operator, entry_point(lambda *args: kernel(*parse(*args))), device)
+    with_keys = entry_point(lambda keys, *args: autograd(operator, keys, args))
+    library.impl(operator, with_keys, "Autograd", with_keyset=True)
+    torch.library.register_fake(operator, lambda *args: fake(*parse(*args)), lib=library)
+
+
+FORWARD = gelu_reduce, gelu_reduce_weighted
+BACKWARD = gelu_reduce_backward, gelu_reduce_weighted_backward
+for _operator in FORWARD:
+    _register(_operator, forward_arguments, _forward_kernel, _forward_fake, _forward_autograd)
+for _operator in BACKWARD:
+    _register(_operator, backward_arguments, _backward_kernel, _backward_fake, _backward_autograd)

@@ -3,6 +3,7 @@
 Their interfaces are read and checked on every call, and only the plan is remembered.
 """
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,10 +32,10 @@ class ArrayPlan(plan_cache.Plan):
         self.compiled, self.result, self.overlap = compiled, result, overlap
 
 
-def reduce(x: Any, dim: Any, keepdim: Any, mean: bool, form: Any, dtype: Any, out: Any) -> Any:
-    arrays = [describe(x, "x")]
-    if out is not None:
-        arrays.append(_describe_beside(arrays[0], out, "out"))
+def reduce(
+    given: Mapping[str, Any], dim: Any, keepdim: Any, mean: bool, form: Any, dtype: Any
+) -> Any:
+    arrays, out = describe_all(given), given.get("out")
     arguments.check_options(keepdim, form)
     name = arrays[0].view.dtype if dtype is None else arguments.dtype_name(dtype, "dtype")
     question = arguments.integers(dim), bool(keepdim), mean, form, name
@@ -53,7 +54,23 @@ def reduce(x: Any, dim: Any, keepdim: Any, mean: bool, form: Any, dtype: Any, ou
     return run(plan, arrays, addresses, out)
 
 
-def describe(array: Any, argument: str) -> Described:
+def describe_all(given: Mapping[str, Any]) -> list[Described]:
+    arrays = [_describe(given["x"], "x")]
+    if len(given) > 1:
+        arrays += [_describe_beside(arrays[0], given[name], name) for name in given if name != "x"]
+    return arrays
+
+
+def checked_request(
+    views: Mapping[str, View], dim: Any, keepdim: bool, mean: bool, form: str
+) -> passes.Request:
+    for argument in ("weight", "bias"):
+        if argument in views:
+            arguments.check_broadcasts(views[argument].shape, views["x"].shape, argument)
+    return arguments.request(len(views["x"].shape), dim, keepdim, mean, form)
+
+
+def _describe(array: Any, argument: str) -> Described:
     on_cpu = isinstance(array, np.ndarray)
     interface = array.__array_interface__ if on_cpu else _cuda_interface(array)
     if interface is None:
@@ -76,16 +93,15 @@ def _cuda_interface(array: Any) -> Any:
 
 def _describe_beside(x: Described, array: Any, argument: str) -> Described:
     """Another array of the call, which must be of x's kind and on its device."""
-    if isinstance(array, torch.Tensor):
-        kind = type(x.array).__name__
-        raise TypeError(f"{argument} must be an array of x's kind, {kind}, got a tensor")
-    if isinstance(array, np.ndarray) != (x.device == CPU) and hasattr(array, "shape"):
-        raise ValueError(
-            f"{argument} must be on x's device, got a {type(array).__name__} on another"
-        )
+    elsewhere = isinstance(array, np.ndarray) != (x.device == CPU)
+    if isinstance(array, torch.Tensor) or (elsewhere and argument != "out"):
+        kind, other_kind = type(x.array).__name__, type(array).__name__
+        raise TypeError(f"{argument} must be an array of x's kind, {kind}, got {other_kind}")
+    if elsewhere and hasattr(array, "shape"):
+        raise ValueError(f"out must be on x's device, got a {type(array).__name__} on another")
     if argument == "out" and getattr(getattr(array, "dtype", None), "kind", "f") in "biuc":
         raise ValueError(f"out must have the result's float dtype, got {array.dtype}")
-    other = describe(array, argument)
+    other = _describe(array, argument)
     if other.device != x.device and x.address and other.address:
         raise ValueError(f"{argument} must be on GPU {x.device}, as x is, got GPU {other.device}")
     return other
@@ -95,7 +111,7 @@ def _plan(
     arrays: list[Described], dim: Any, keepdim: bool, mean: bool, form: str, dtype: str
 ) -> ArrayPlan:
     views = {one.view.array: one.view for one in arrays}
-    request = arguments.request(len(views["x"].shape), dim, keepdim, mean, form)
+    request = checked_request(views, dim, keepdim, mean, form)
     shape = operands.result_shape(views["x"].shape, request.dims, keepdim)
     result, overlap = operands.dense_view("out", dtype, shape), None
     if "out" in views:

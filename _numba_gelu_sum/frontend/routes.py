@@ -6,12 +6,10 @@ tensors on another device                  PyTorch's own expression
 NumPy, CuPy and other arrays               `other_arrays`
 """
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, is_grad_enabled
 from torch.autograd.graph import increment_version
 
@@ -23,44 +21,73 @@ from . import (
     other_arrays,
     tensors,
     torch_internals,
+    unfused,
 )
+from .arguments import present
 from .overlap import Overlap
 from .tensors import PLAIN, recall
 from .torch_internals import intercepted_in_python
 
 
-def traced(x: Any, dim: Any, keepdim: Any, mean: bool, form: Any, dtype: Any, out: Any) -> Any:
+def traced(
+    x: Any,
+    dim: Any,
+    keepdim: Any,
+    mean: bool,
+    form: Any,
+    dtype: Any,
+    out: Any,
+    weight: Any,
+    bias: Any,
+) -> Any:
     """What torch.compile traces in place of `eager`."""
     if not isinstance(x, Tensor):
-        return torch.compiler.disable(eager)(x, dim, keepdim, mean, form, dtype, out)
-    arrays = {"x": x} if out is None else {"x": x, "out": out}
+        return torch.compiler.disable(eager)(x, dim, keepdim, mean, form, dtype, out, weight, bias)
+    arrays = present(x, out, weight, bias)
     request, dtype = arguments.check_tensor_call(arrays, dim, keepdim, mean, form, dtype)
     return _through_pytorch(arrays, request, dtype)
 
 
 @torch_internals.entry_point
-def eager(x: Any, dim: Any, keepdim: Any, mean: bool, form: Any, dtype: Any, out: Any) -> Any:
+def eager(
+    x: Any,
+    dim: Any,
+    keepdim: Any,
+    mean: bool,
+    form: Any,
+    dtype: Any,
+    out: Any,
+    weight: Any,
+    bias: Any,
+) -> Any:
     question: Any = None
     call = None
     if type(x) not in PLAIN:
         if not isinstance(x, Tensor):
-            return other_arrays.reduce(x, dim, keepdim, mean, form, dtype, out)
+            return other_arrays.reduce(
+                present(x, out, weight, bias), dim, keepdim, mean, form, dtype
+            )
     elif intercepted_in_python():
-        given = x, dim, keepdim, mean, form, dtype, out
+        given = x, dim, keepdim, mean, form, dtype, out, weight, bias
         if (result := torch_internals.past_default_device(eager, *given)) is not None:
             return result
     else:
         try:
             axes = dim if type(dim) is int else arguments.integers(dim)  # 1.0 is no axis
-            question = axes, type(keepdim), keepdim, mean, form, dtype, out is None
-            call = recall(question, (x,) if out is None else (x, out))
+            question = axes, type(keepdim), keepdim, mean, form, dtype
+            if out is None and weight is None and bias is None:
+                call = recall(question, (x,))
+            else:
+                arrays = present(x, out, weight, bias)
+                question += (*arrays,)
+                call = recall(question, (*arrays.values(),))
         except TypeError:  # a bad argument, which the checks below will name
             question = None
 
     if call is None:
-        arrays = {"x": x} if out is None else {"x": x, "out": out}
+        arrays = present(x, out, weight, bias)
         request, dtype = arguments.check_tensor_call(arrays, dim, keepdim, mean, form, dtype)
-        if question is None or not operators.can_launch_directly(arrays.values()):
+        if question is None or not tensors.can_launch_directly(arrays.values()):
             _check_memory(arrays)
             return _through_pytorch(arrays, request, dtype)
         call = tensors.plan_forward(question, arrays, request, dtype)
@@ -73,7 +100,7 @@ def eager(x: Any, dim: Any, keepdim: Any, mean: bool, form: Any, dtype: Any, out
         increment_version(out)
         return out
     if plan.requires_grad and is_grad_enabled():
-        return operators.record(x, (plan.request, plan.run, addresses))
+        return operators.record(x, weight, bias, (plan.request, plan.run, addresses))
     return plan.run(addresses)
 
 
@@ -83,21 +110,17 @@ def has_kernels(x: Tensor) -> bool:
 
 def _through_pytorch(arrays: Mapping[str, Tensor], request: Request, dtype: torch.dtype) -> Tensor:
     """The routes that an interceptor can see."""
-    x, out = arrays["x"], arrays.get("out")
+    x, out, weight, bias = arrays["x"], arrays.get("out"), arrays.get("weight"), arrays.get("bias")
     if out is not None:
         _check_recording(any(tensor.requires_grad for tensor in arrays.values()))
-
     if not has_kernels(x):
-        terms = F.gelu(x, approximate=request.form)
-        reducer = terms.mean if request.divisor is None else terms.sum
-        result = reducer(request.dims, request.keepdim, dtype=dtype)
-    else:
-        if hasattr(x, "device_mesh"):
-            from . import dtensor  # noqa: F401
+        result = unfused.plain_expression(x, weight, bias, request, dtype)
+    elif any(hasattr(tensor, "device_mesh") for tensor in arrays.values()):
+        from . import dtensor
 
-            if request.divisor is None:
-                request = request._replace(divisor=math.prod([x.shape[d] for d in request.dims]))
-        result = operators.forward(x, request, dtype)
+        result = dtensor.forward(x, weight, bias, request, dtype)
+    else:
+        result = operators.forward(x, weight, bias, request, dtype)
     return result if out is None else out.copy_(result)
 
 
@@ -105,11 +128,9 @@ def _check_memory(arrays: Mapping[str, Tensor]) -> None:
     """What the operators cannot check: `out`, and a negated view, which PyTorch copies first."""
     if "out" in arrays and tensors.has_bytes(arrays["out"]):
         _check_writable(arrays["out"])
-        real = [item for item in arrays.items() if tensors.has_bytes(item[1])]
-        described = {name: tensors.check_memory(tensor, name) for name, tensor in real}
-        if "x" in described:
-            addresses, views = zip(*described.values(), strict=True)
-            Overlap(views).check(addresses)
+        real = {name: tensor for name, tensor in arrays.items() if tensors.has_bytes(tensor)}
+        addresses, views = zip(*map(tensors.check_memory, real.values(), real), strict=True)
+        Overlap(views).check(addresses)
     for name, tensor in arrays.items():
         if tensor.is_neg() and tensors.has_bytes(tensor):
             tensors.check_memory(tensor, name)

@@ -67,6 +67,10 @@ class TensorPlan(plan_cache.Plan):
 Call = tuple[TensorPlan, list[int]]  # a plan, and the addresses to run it on
 
 
+def can_launch_directly(tensors: Iterable[Tensor]) -> bool:
+    return not torch_internals.intercepted() and all(map(is_plain, tensors))
+
+
 def is_plain(x: Tensor) -> bool:
     """Whether x's bytes are its values, in memory that a kernel can read."""
     return type(x) in PLAIN and (x.is_cuda or x.is_cpu) and not x.is_neg() and has_bytes(x)
@@ -139,12 +143,12 @@ def plan_forward(
 
 
 def plan_backward(
-    question: Hashable, tensors: Mapping[str, Tensor], request: Request, gradient: Tensor
+    question: Hashable, tensors: Mapping[str, Tensor], request: Request, of: str, gradient: Tensor
 ) -> Call:
     """The plan runs on the addresses with that of a tensor like `gradient` inserted at OUT."""
     addresses, views, memory = _describe(tensors)
     views = {"x": views["x"], "out": interfaces.describe_by_strides(gradient, "out")[1]} | views
-    plan = _plan(passes.backward(views, request), views, request, gradient.get_device())
+    plan = _plan(passes.backward(views, request, of), views, request, gradient.get_device())
     return _remembered(question, plan, tensors.values(), memory), addresses
 
 

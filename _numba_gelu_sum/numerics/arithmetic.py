@@ -13,10 +13,10 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
-from ..core.operands import accumulator
+from ..core.operands import FLOATS, ITEMSIZE, accumulator
 
 Function = Callable[..., Any]
-WORD = {"float16": np.int16, "bfloat16": np.int16, "float32": np.int32, "float64": np.int64}
+WORD = {dtype: getattr(np, f"int{8 * size}") for dtype, size in ITEMSIZE.items()}
 # "contract" allows fused multiply-add and nothing else: inf and NaN keep their meaning.
 # Without "_nrt", Numba's reference counting, a compiled kernel runs without Numba.
 CPU_OPTIONS: dict[str, Any] = {"fastmath": {"contract"}, "error_model": "numpy", "_nrt": False}
@@ -110,6 +110,11 @@ class Arithmetic:
     def decoder(self, dtype: str) -> Function:
         """A word of `dtype` -> real."""
         real, word = self.real, WORD[dtype]
+        if dtype == "bool":
+            return self.jit(lambda bits: real(1) if word(bits) else real(0))
+        if dtype not in FLOATS:
+            integer = getattr(np, dtype)
+            return self.jit(lambda bits: real(integer(bits)))
         if dtype == "float16":
             decode = self.float16_decoder()
             return self.jit(lambda bits: real(decode(bits)))

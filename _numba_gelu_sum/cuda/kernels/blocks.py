@@ -12,42 +12,21 @@ from ...core.operands import ITEMSIZE, PACKET, accumulator
 from ...numerics.arithmetic import Function
 from . import intrinsics
 from .intrinsics import CudaArithmetic
+from .operands import Operands
 
 
-def register_type(dtype: str) -> Any:
+def _register_type(dtype: str) -> Any:
     return np.int64 if dtype == "float64" else np.int32
 
 
-def register_count(dtype: str, width: int) -> int:
-    """Half elements loaded together share a register in pairs."""
+def _register_count(dtype: str, width: int) -> int:
+    """Half elements stored together share a register in pairs."""
     return max(1, width // 2) if ITEMSIZE[dtype] == 2 else width
-
-
-def unpacker(dtype: str, width: int, arithmetic: CudaArithmetic) -> Function:
-    """unpack(words, at, j): element j of the `width` that were loaded to words[at:]."""
-    decode = arithmetic.decoder(dtype)
-    if register_count(dtype, width) == width:
-        return arithmetic.jit(lambda words, at, j: decode(words[at + j]))
-    return arithmetic.jit(lambda words, at, j: decode(words[at + (j >> 1)] >> 16 * (j & 1)))
-
-
-def term_adder(
-    term: Function, unpack: Function, terms: int, arithmetic: CudaArithmetic
-) -> Function:
-    """add_terms(words, at, j): the sum of `terms` terms of a load, from its element j on."""
-
-    def add_terms(words: Any, at: Any, first: Any) -> Any:
-        subtotal = term(unpack(words, at, first))
-        for j in range(1, terms):
-            subtotal += term(unpack(words, at, first + j))
-        return subtotal
-
-    return arithmetic.jit(add_terms)
 
 
 def writer(dtype: str, width: int, arithmetic: CudaArithmetic) -> Function:
     """write(address, values, at): round values[at : at + width] and store them side by side."""
-    size, word, registers = ITEMSIZE[dtype], register_type(dtype), register_count(dtype, width)
+    size, word, registers = ITEMSIZE[dtype], _register_type(dtype), _register_count(dtype, width)
     stores = max(1, width * size // PACKET)
     store = intrinsics.storer(dtype, width // stores)
     if registers == width:
@@ -98,13 +77,24 @@ def slice_adder(length: int, arithmetic: CudaArithmetic) -> Function:
     return arithmetic.jit(add_slices)
 
 
-def scaler(length: int, arithmetic: CudaArithmetic) -> Function:
-    """scale(sums, repeats, divisor). A true division keeps the mean of equal terms exact."""
-    one = arithmetic.real(1)
+def scaler(
+    length: int, slot_outputs: int, operands: Operands, arithmetic: CudaArithmetic
+) -> Function:
+    """scale(sums, held, plan). A true division keeps the mean of equal terms exact."""
+    one, divided = arithmetic.real(1), "divisor" in operands.elements
+    divisor = operands.elements["divisor" if divided else "x"]
 
-    def scale(sums: Any, repeats: Any, divisor: Any) -> None:
-        if repeats != one or divisor != one:
+    @arithmetic.jit
+    def divide(k: Any, sums: Any, held: Any) -> None:
+        sums[k] /= divisor((held, k // slot_outputs, held, 0), k % slot_outputs)
+
+    divide_all = intrinsics.unrolled(length if divided else 0, divide)
+
+    def scale(sums: Any, held: Any, plan: Any) -> None:
+        if divided:
+            divide_all((sums, held))
+        if plan.repeats != one or plan.divisor != one:
             for k in range(length):
-                sums[k] = sums[k] / divisor * repeats
+                sums[k] = sums[k] / plan.divisor * plan.repeats
 
     return arithmetic.jit(scale)

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import cuda, types
+from numba.core import cgutils
 from numba.cuda.extending import intrinsic
 
 from ...core.operands import ITEMSIZE
@@ -134,7 +135,7 @@ def locate(typing: Any, index: Any, axes: Any) -> Any:
 
 def _access(dtype: str, width: int) -> tuple[str, int]:
     """The PTX type of an access to `width` elements, and the number of registers it takes."""
-    bits = min(64 if dtype == "float64" else 32, 8 * width * ITEMSIZE[dtype])
+    bits = min(64 if ITEMSIZE[dtype] == 8 else 32, 8 * width * ITEMSIZE[dtype])
     registers = 8 * width * ITEMSIZE[dtype] // bits
     return (f".v{registers}" if registers > 1 else "") + f".b{bits}", registers
 
@@ -149,20 +150,24 @@ def _element(context: Any, builder: Any, array_type: Any, array: Any, index: Any
 
 
 def loader(dtype: str, width: int, shared: bool = False) -> Function:
-    """load(address, words, at): `width` elements, in one instruction, into words[at:]."""
+    """load(address, words, at): `width` elements, in one instruction, into 32-bit words[at:]."""
     suffix, registers = _access(dtype, width)
+    register = _I64 if suffix.endswith("64") else _I32
     space, address_type = ("shared", types.int32) if shared else ("global.nc", types.int64)
     text = f"ld.{space}{suffix} {_operands(0, registers)}, [${registers}];"
 
     @intrinsic
     def load(typing: Any, address: Any, words: Any, at: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-            word = context.get_value_type(words.dtype)
             # Marked as touching memory so that it stays ahead of the arithmetic that waits for it.
-            loaded = _ptx(builder, text, [word] * registers, [args[0]], memory=True)
-            for k in range(registers):
-                slot = _element(context, builder, words, args[1], builder.add(args[2], _I64(k)))
-                builder.store(builder.extract_value(loaded, k) if registers > 1 else loaded, slot)
+            loaded = _ptx(builder, text, [register] * registers, [args[0]], memory=True)
+            values = cgutils.unpack_tuple(builder, loaded) if registers > 1 else [loaded]
+            if register == _I64:  # in halves, which LLVM puts together again
+                halves = (builder.lshr(v, _I64(shift)) for v in values for shift in (0, 32))
+                values = [builder.trunc(half, _I32) for half in halves]
+            for k, value in enumerate(values):
+                at = builder.add(args[2], _I64(k))
+                builder.store(value, _element(context, builder, words, args[1], at))
 
         return types.void(address_type, words, types.int64), generate
 

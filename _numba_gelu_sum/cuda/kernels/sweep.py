@@ -10,6 +10,8 @@ A *slot* is a position in the kept axes and a *step* is one in the reduced axes.
 
 `slices` threads of a block take turns at the steps of a slot. blockIdx.y picks one part of a
 split reduction, whose sums a second launch adds up.
+
+The weights of a batch of steps are read first, and a load whose weights are all zero is not made.
 """
 
 from typing import Any
@@ -21,8 +23,9 @@ from ...core.jobs import OUT, X
 from ...core.operands import ITEMSIZE, PACKET
 from ...numerics import terms
 from ...numerics.arithmetic import Function
-from ..plan import Variant
+from ..plan import Read, Variant
 from . import blocks, intrinsics
+from .operands import Operands, one_at_a_time
 
 
 def build(variant: Variant, capability: tuple[int, int]) -> Function:
@@ -30,70 +33,132 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
     arithmetic = intrinsics.CudaArithmetic(variant.term.dtype, capability)
     real, index, locate = arithmetic.real, intrinsics.integer(variant.index_bits), intrinsics.locate
     int32 = intrinsics.integer(32)
-    term, carry = terms.function(variant.term, arithmetic), arithmetic.carry()
+    jit, unrolled, carry = arithmetic.jit, intrinsics.unrolled, arithmetic.carry()
 
     # Steps between carries: as many uncompensated additions as the dtype's error bound allows.
     size = ITEMSIZE[source]
-    carry_steps = 32 if size == 2 else max(depth, 8)
+    carry_steps = 32 if ITEMSIZE[variant.term.dtype] == 2 else max(depth, 8)
     # Narrow loads cannot afford a bounds check each, so whole batches skip them. Wide loads keep
     # theirs: without those branches, ptxas saves registers by issuing one load at a time.
     unchecked = width == 1 and variant.term.function != "identity"
     lookahead = depth - 1 if unchecked else 0
-    ragged = variant.family == "ragged"
-    slot_outputs = variant.slot_outputs
-    outputs = lanes * slot_outputs
-    word, registers = blocks.register_type(source), blocks.register_count(source, width)
-    batch_registers = depth * lanes * registers
+    ragged, columns = variant.family == "ragged", variant.family == "columns"
+    slot_outputs, arrays = variant.slot_outputs, 2 + len(variant.reads)
+    outputs, width_log2 = lanes * slot_outputs, width.bit_length() - 1
 
-    load, load_one = intrinsics.loader(source, width), intrinsics.loader(source, 1)
-    unrolled, unpack = intrinsics.unrolled, blocks.unpacker(source, width, arithmetic)
-    add_terms = blocks.term_adder(term, unpack, width // slot_outputs, arithmetic)
+    @jit
+    def element_stride(plan: Any, k: Any) -> Any:
+        """Between the elements of one load of operand k. The axes count whole loads."""
+        return (plan.kept[0][3 + k] if columns else plan.reduced[0][3 + k]) >> width_log2
+
+    def addressing(k: int, read: Read) -> Function:
+        gathered, itemsize = read.way == "gather", ITEMSIZE[read.dtype]
+
+        def address(where: Any, j: Any) -> Any:
+            starts, lane, offsets, plan = where
+            stride = element_stride(plan, k) if gathered else itemsize
+            return starts[lane * arrays + k] + offsets[k] + j * stride
+
+        return jit(address)
+
+    apply, reads = (
+        terms.function(variant.term, arithmetic),
+        (Read("x", source, "wide"), *variant.reads),
+    )
+    operands = Operands(reads, width, addressing, apply, arithmetic)
+    wanted, add, weighted = operands.wanted, operands.add, operands.weighted
+    load_held, load_weight, load_rest = operands.load_held, operands.load_weight, operands.load_rest
+    held_words, batch_words = lanes * operands.held_words, depth * lanes * operands.words
+    start_words, held_room, no_offsets = lanes * arrays, max(held_words, 1), (0,) * arrays
     write = blocks.writer(variant.target, slot_outputs, arithmetic)
     write_one = blocks.writer(variant.target, 1, arithmetic) if slot_outputs > 1 else write
-    add_slices, scale = blocks.slice_adder(outputs, arithmetic), blocks.scaler(outputs, arithmetic)
+    add_slices = blocks.slice_adder(outputs, arithmetic)
+    scale = blocks.scaler(outputs, slot_outputs, operands, arithmetic)
 
-    @arithmetic.jit
-    def load_step(d: Any, words: Any, starts: Any, reduced: Any, walk: Any) -> None:
-        step, hop, end, whole = walk
-        if whole or index(step + d * hop) < end:
-            offset = locate(index(step + d * hop), reduced)[X]
-            for lane in range(lanes):
-                load(starts[lane] + offset, words, (d * lanes + lane) * registers)
+    def for_each_load(action: Function) -> Function:
+        """Calls action(place, where, sums) for each lane, at each step of a batch that exists."""
 
-    @arithmetic.jit
-    def add_output(k: Any, sums: Any, words: Any, d: Any) -> None:
-        at = (d * lanes + k // slot_outputs) * registers
-        sums[k] += add_terms(words, at, k % slot_outputs)
+        @jit
+        def at_lane(lane: Any, d: Any, offsets: Any, thread: Any, words: Any) -> None:
+            sums, starts, held, plan = thread
+            action((held, lane, words, d * lanes + lane), (starts, lane, offsets, plan), sums)
 
-    add_outputs = unrolled(outputs, add_output)
+        at_lanes = unrolled(lanes, at_lane)
 
-    @arithmetic.jit
-    def add_step(d: Any, sums: Any, words: Any, walk: Any) -> None:
-        step, hop, end, whole = walk
-        if whole or index(step + d * hop) < end:
-            add_outputs((sums, words, d))
+        @jit
+        def at_step(d: Any, thread: Any, words: Any, walk: Any) -> None:
+            step, hop, end, whole = walk
+            if whole or index(step + d * hop) < end:
+                at_lanes((d, locate(index(step + d * hop), thread[3].reduced), thread, words))
 
-    load_steps, add_steps = unrolled(depth, load_step), unrolled(depth, add_step)
+        return unrolled(depth, at_step)
 
-    @arithmetic.jit
-    def add_batch(sums: Any, starts: Any, reduced: Any, walk: Any) -> None:
+    @jit
+    def load_if_wanted(place: Any, where: Any, sums: Any) -> None:
+        if wanted(place):
+            load_rest(place, where)
+
+    @jit
+    def add_column(j: Any, sums: Any, place: Any) -> None:
+        k = place[1] * slot_outputs + j
+        sums[k] = add(sums[k], place, j)
+
+    add_columns, subtotal = unrolled(slot_outputs, add_column), operands.subtotal(width)
+    one_term_each = slot_outputs == width
+
+    @jit
+    def add_if_wanted(place: Any, where: Any, sums: Any) -> None:
+        if wanted(place):
+            if one_term_each:
+                add_columns((sums, place))
+            else:
+                sums[place[1]] += subtotal(place)
+
+    load_weights = for_each_load(jit(lambda place, where, sums: load_weight(place, where)))
+    load_steps, add_steps = for_each_load(load_if_wanted), for_each_load(add_if_wanted)
+
+    @jit
+    def add_batch(thread: Any, walk: Any) -> None:
         """Add `depth` steps, or those before the end. All loads start before any is used."""
-        words = cuda.local.array(batch_registers, word)
-        load_steps((words, starts, reduced, walk))
-        add_steps((sums, words, walk))
+        words = cuda.local.array(batch_words, np.int32)
+        if weighted:
+            load_weights((thread, words, walk))
+        load_steps((thread, words, walk))
+        add_steps((thread, words, walk))
 
-    @arithmetic.jit
-    def add_edges(start: Any, head: Any, packets: Any, length: Any, rank: Any, slices: Any) -> Any:
+    def edge_addressing(k: int, read: Read) -> Function:
+        itemsize, is_x = ITEMSIZE[read.dtype], k == X
+        return jit(
+            lambda where, j: (
+                where[0][k] + where[1] * (itemsize if is_x else element_stride(where[2], k))
+            )
+        )
+
+    add_element = one_at_a_time(reads, edge_addressing, apply, arithmetic)
+
+    @jit
+    def add_edges(starts: Any, plan: Any, head: Any, packets: Any, rank: Any, slices: Any) -> Any:
         """The terms of a ragged row that lie before and after its whole packets."""
-        words = cuda.local.array(registers, word)
-        subtotal = real(0)
-        while rank < index(length - packets * width):
-            load_one(start + (rank if rank < head else rank + packets * width) * size, words, 0)
-            subtotal += term(unpack(words, 0, 0))
+        total = real(0)
+        while rank < index(plan.steps - packets * width):
+            element = rank if rank < head else rank + packets * width
+            total = add_element(total, (starts, element, plan))
             rank = index(rank + slices)
-        return subtotal
+        return total
 
-    @arithmetic.jit
+    @jit
+    def start_lane(lane: Any, addresses: Any, thread: Any, owned: Any) -> None:
+        (_, starts, held, plan), (slot, hop, end) = thread, owned
+        # A lane past the last slot repeats it and stores nothing.
+        offsets = locate(min(index(slot + lane * hop), index(end - 1)), plan.kept)
+        for k in range(arrays):
+            starts[lane * arrays + k] = addresses[k] + offsets[k]
+        if held_words:
+            load_held((held, lane, held, 0), (starts, lane, no_offsets, plan))
+
+    start_lanes = unrolled(lanes, start_lane)
+
+    @jit
     def store_lane(
         lane: Any, out: Any, sums: Any, kept: Any, owned: Any, stride: Any, wide: Any
     ) -> None:
@@ -109,7 +174,7 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
     store_lanes = unrolled(lanes, store_lane)
 
     def gelu_sum_sweep(addresses: Any, plan: Any) -> None:
-        kept, reduced, slots, steps = plan.kept, plan.reduced, plan.slots, plan.steps
+        kept, slots, steps = plan.kept, plan.slots, plan.steps
         long_parts, long_steps, short_steps = plan.long_parts, plan.long_steps, plan.short_steps
         slices = index(1 << plan.slices_log2)
         rank = index(cuda.threadIdx.y & (slices - 1))
@@ -118,21 +183,25 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
         slot = index(group * cuda.blockDim.x + cuda.threadIdx.x)
         slot = index(slot + cuda.blockIdx.x * lanes * block_slots)
 
-        starts, totals = cuda.local.array(lanes, np.int64), cuda.local.array(outputs, real)
-        recent = cuda.local.array(outputs, real)
-        for lane in range(lanes):
-            # A lane past the last slot repeats it and stores nothing.
-            owned = min(index(slot + lane * block_slots), index(slots - 1))
-            starts[lane] = addresses[X] + locate(owned, kept)[X]
+        owned_slots = slot, block_slots, slots
+
+        totals, recent = cuda.local.array(outputs, real), cuda.local.array(outputs, real)
+        starts, held = (
+            cuda.local.array(start_words, np.int64),
+            cuda.local.array(held_room, np.int32),
+        )
+        thread = recent, starts, held, plan
+        start_lanes((addresses, thread, owned_slots))
         for k in range(outputs):
             totals[k] = recent[k] = real(0)
-        if ragged:  # `steps` comes as the row's length in elements
-            head = min(index((-starts[0] & (PACKET - 1)) // size), steps)
-            packets = index((steps - head) // width)
+        if ragged:
+            head = min(index((-starts[X] & (PACKET - 1)) // size), steps)
+            steps = index((steps - head) // width)
             if cuda.blockIdx.y == 0:
-                recent[0] = add_edges(starts[0], head, packets, steps, rank, slices)
-            starts[0] += head * size
-            steps = packets
+                recent[0] = add_edges(starts, plan, head, steps, rank, slices)
+            starts[X] += head * size
+            for k in range(OUT + 1, arrays):
+                starts[k] += head * element_stride(plan, k)
 
         part = cuda.blockIdx.y
         first = index(part * short_steps + min(part, long_parts) * index(long_steps - short_steps))
@@ -140,22 +209,21 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
         step = index(first + rank) if slot < slots else end
         carry_mask = index(carry_steps * slices - 1)
         while index(step + lookahead * slices) < end:
-            add_batch(recent, starts, reduced, (step, slices, end, unchecked))
+            add_batch(thread, (step, slices, end, unchecked))
             step = index(step + depth * slices)
             if index(step & carry_mask) < index(depth * slices):
                 for k in range(outputs):
                     totals[k], recent[k] = carry(totals[k], recent[k])
         if unchecked and step < end:
-            add_batch(recent, starts, reduced, (step, slices, end, False))
+            add_batch(thread, (step, slices, end, False))
         for k in range(outputs):
             totals[k] += recent[k]
 
         add_slices(totals, slices)
         if rank != 0:
             return
-        scale(totals, plan.repeats, plan.divisor)
+        scale(totals, held, plan)
         out = addresses[OUT] + cuda.blockIdx.y * plan.part_stride
-        owned_slots = slot, block_slots, slots
         store_lanes((out, totals, kept, owned_slots, plan.output_stride, plan.wide_store))
 
     return gelu_sum_sweep

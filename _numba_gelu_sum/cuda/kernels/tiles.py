@@ -1,36 +1,52 @@
 """The kernel for a dense array of short reductions that whole loads do not divide evenly.
 
 A block copies one stretch of x to shared memory in 16-byte packets. Each thread then adds up whole
-outputs from there, `width` terms at a time.
+outputs from there, `width` terms at a time. Other operands come straight from global memory.
 """
 
 from typing import Any
 
+import numpy as np
 from numba import cuda
 
 from ...core.jobs import OUT, X
 from ...core.operands import ITEMSIZE, PACKET
 from ...numerics import terms
 from ...numerics.arithmetic import Function
-from ..plan import Variant
+from ..plan import Read, Variant
 from . import blocks, intrinsics
+from .operands import Operands
 
 
 def build(variant: Variant, capability: tuple[int, int]) -> Function:
     source, width, size = variant.source, variant.width, ITEMSIZE[variant.source]
     arithmetic = intrinsics.CudaArithmetic(variant.term.dtype, capability)
     real, index, locate = arithmetic.real, intrinsics.integer(variant.index_bits), intrinsics.locate
-    int32, word = intrinsics.integer(32), blocks.register_type(source)
-    depth, edge, registers = variant.depth, PACKET // size, blocks.register_count(source, width)
-    shared_memory, (_, put) = intrinsics.shared_memory(), intrinsics.shared_access(source)
-    term, unpack = (
+    int32, depth, edge = intrinsics.integer(32), variant.depth, PACKET // size
+    shared_memory, (copy, wait) = intrinsics.shared_memory(), intrinsics.packet_copier(capability)
+    edge_dtype = "int16" if size == 2 else "int32"  # a float64 is copied as two words
+    load_one, (_, put) = intrinsics.loader(source, 1), intrinsics.shared_access(edge_dtype)
+
+    def addressing(k: int, read: Read) -> Function:
+        """`where` is (x's address in the tile, each operand's at term 0, the term, the plan)."""
+        if k == X:
+            return arithmetic.jit(lambda where, j: where[0])
+        return arithmetic.jit(
+            lambda where, j: where[1][k] + int32(where[2] + j) * where[3].reduced[0][3 + k]
+        )
+
+    reads, apply = (
+        (Read("x", source, "staged"), *variant.reads),
         terms.function(variant.term, arithmetic),
-        blocks.unpacker(source, width, arithmetic),
     )
-    add_terms = blocks.term_adder(term, unpack, width, arithmetic)
-    load_one, (copy, wait) = intrinsics.loader(source, 1), intrinsics.packet_copier(capability)
-    load_staged = intrinsics.loader(source, width, shared=True)
-    write, scale = blocks.writer(variant.target, 1, arithmetic), blocks.scaler(1, arithmetic)
+    operands, arrays = Operands(reads, width, addressing, apply, arithmetic), len(reads) + 1
+    load_held, load_weight, load_rest = operands.load_held, operands.load_weight, operands.load_rest
+    wanted, subtotal = operands.wanted, operands.subtotal(width)
+    held_room, load_words = max(operands.held_words, 1), operands.words
+    write, scale = (
+        blocks.writer(variant.target, 1, arithmetic),
+        blocks.scaler(1, 1, operands, arithmetic),
+    )
 
     @arithmetic.jit
     def stage(tile: Any, base: Any, first: Any, end: Any) -> None:
@@ -44,35 +60,45 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
         if thread < 2 * edge:  # the elements before and after the whole packets
             at = int32(thread * size + (0 if thread < edge else max(body, tail) - PACKET))
             if first <= at < (min(body, end) if thread < edge else end):
-                words = cuda.local.array(1, word)
+                words = cuda.local.array(2, np.int32)
                 load_one(base + at, words, 0)
                 put(tile + at, words[0])
+                if size == 8:
+                    put(tile + at + 4, words[1])
         wait()
         cuda.syncthreads()
 
     @arithmetic.jit
-    def add_load(at: Any) -> Any:
-        words = cuda.local.array(registers, word)
-        load_staged(at, words, 0)
-        return add_terms(words, 0, 0)
+    def add_load(at: Any, term: Any, thread: Any) -> Any:
+        held, starts, plan = thread
+        place, where = (
+            (held, 0, cuda.local.array(load_words, np.int32), 0),
+            (at, starts, term, plan),
+        )
+        load_weight(place, where)
+        if not wanted(place):
+            return real(0)
+        load_rest(place, where)
+        return subtotal(place)
 
     @arithmetic.jit
-    def add_output(at: Any, hop: Any, end: Any) -> Any:
+    def add_output(at: Any, hop: Any, end: Any, thread: Any) -> Any:
         # The planner keeps this short enough to need no compensation.
-        total, last_whole = real(0), int32(end - (depth - 1) * hop)
+        total, term, last_whole = real(0), int32(0), int32(end - (depth - 1) * hop)
         while at < last_whole:
-            subtotal = add_load(at)
+            batch = add_load(at, term, thread)
             for k in range(1, depth):
-                subtotal += add_load(int32(at + k * hop))
-            total += subtotal
-            at = int32(at + depth * hop)
+                batch += add_load(int32(at + k * hop), int32(term + k * width), thread)
+            total += batch
+            at, term = int32(at + depth * hop), int32(term + depth * width)
         while depth > 1 and at < end:
-            total += add_load(at)
-            at = int32(at + hop)
+            total += add_load(at, term, thread)
+            at, term = int32(at + hop), int32(term + width)
         return total
 
     def gelu_sum_tiles(addresses: Any, plan: Any) -> None:
         x, tile, sums = addresses[X], shared_memory(), cuda.local.array(1, real)
+        held, starts = cuda.local.array(held_room, np.int32), cuda.local.array(arrays, np.int64)
         output = index(cuda.blockIdx.x * plan.tile_outputs)
         end = min(index(output + plan.tile_outputs), plan.outputs)
         start = x + output * plan.output_bytes
@@ -83,9 +109,12 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
         while output < end:
             offsets = locate(output, plan.kept)
             at = int32(tile + x + offsets[X] - base)
-            sums[0] = add_output(at, plan.hop, int32(at + plan.span))
-            scale(sums, plan.repeats, plan.divisor)
-            write(addresses[OUT] + offsets[OUT], sums, 0)
+            for k in range(arrays):
+                starts[k] = addresses[k] + offsets[k]
+            load_held((held, 0, held, 0), (at, starts, int32(0), plan))
+            sums[0] = add_output(at, plan.hop, int32(at + plan.span), (held, starts, plan))
+            scale(sums, held, plan)
+            write(starts[OUT], sums, 0)
             output = index(output + cuda.blockDim.x)
 
     return gelu_sum_tiles

@@ -24,6 +24,8 @@ def plan(job: Job, multiprocessors: int) -> tuple[Launch, ...]:
 def _family(job: Reduction) -> str:
     x, column, row = job.operands[X], job.kept[0], job.reduced[0]
     size = ITEMSIZE[x.dtype]
+    if job.term.function == "identity":  # weights or partial sums: few, and of any dtype
+        return "strided"
     if plain.fits(job):
         return "plain"
     if _in_packets(job.kept + job.reduced, size, x.phase):

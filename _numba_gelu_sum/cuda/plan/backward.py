@@ -4,10 +4,22 @@ from typing import NamedTuple
 
 from ...core.jobs import OUT, Axis, Elementwise, X, count
 from ...core.operands import ITEMSIZE, PACKET, Operand, ceil_div
-from .launches import FEW_THREADS, Axes, Index, Launch, Read, Real, Variant, index_bits
+from .launches import (
+    FEW_THREADS,
+    Axes,
+    Index,
+    Launch,
+    Read,
+    Real,
+    Variant,
+    index_bits,
+    padded,
+    way_to_read,
+)
 
 _SHEET = 1 << 20  # bytes of incoming gradient that are worth keeping in L2
 _DEPTH = 2
+_USUAL_RANKS = {"incoming": 3, "weight": 2, "total": 2}  # for a masked (batch, length, features)
 
 
 class Arguments(NamedTuple):
@@ -22,10 +34,11 @@ def plan(job: Elementwise) -> Launch:
     width = PACKET // ITEMSIZE[x.dtype]
     block_elements = FEW_THREADS * _DEPTH * width
     reads, axes, sheets = [], [], 1
+    weighted = any(operand.role == "weight" for operand in job.operands)
     for operand, own in zip(job.operands, job.axes, strict=True):
         if operand.role != "out":
             reads.append(Read(operand.role, operand.dtype, _way_to_read(operand, own, width)))
-            axes.append(own)
+            axes.append(padded(own, _USUAL_RANKS.get(operand.role, 1) if weighted else 1))
         # Blocks that need the same stretch of a large incoming gradient run at the same time, so
         # that it comes from memory once and not once for every position of the reduced axis.
         if operand.role == "incoming" and _sheet(own) * ITEMSIZE[operand.dtype] >= _SHEET:
@@ -49,14 +62,10 @@ def plan(job: Elementwise) -> Launch:
 
 
 def _way_to_read(operand: Operand, axes: tuple[Axis, ...], width: int) -> str:
-    size, (first, *others) = ITEMSIZE[operand.dtype], axes
-    if others and first.size % width:
+    first, *others = axes
+    if others and first.size % width:  # a packet may straddle two rows
         return "gather"
-    if first.strides == (0,):
-        return "repeat"
-    alignment = min(PACKET, width * size)
-    aligned = all(o % alignment == 0 for o in (operand.phase, *(a.strides[0] for a in others)))
-    return "wide" if first.strides == (size,) and aligned else "gather"
+    return way_to_read(operand, width, first.strides[0], [axis.strides[0] for axis in others])
 
 
 def _sheet(axes: tuple[Axis, ...]) -> int:

@@ -1,8 +1,10 @@
 """What a plan is: a kernel's variant, its grid and its arguments."""
 
+import math
+from collections.abc import Iterable
 from typing import Annotated, Any, NamedTuple
 
-from ...core.jobs import OUT, Axis, Reduction, Term, X
+from ...core.jobs import OUT, Axis, Reduction, Term, X, count
 from ...core.operands import ITEMSIZE, PACKET, Operand
 
 WARP = 32
@@ -23,6 +25,7 @@ class Read(NamedTuple):
     role: str
     dtype: str
     way: str
+    held: bool = False  # it is constant along the reduced axes, so a thread reads it once
 
 
 class Variant(NamedTuple):
@@ -37,7 +40,7 @@ class Variant(NamedTuple):
     depth: int = 1  # steps whose loads are in flight together
     index_bits: int = 64
     ranks: tuple[int, ...] = ()  # the number of axes in each group
-    reads: tuple[Read, ...] = ()
+    reads: tuple[Read, ...] = ()  # of the operands besides out; a reduction leaves out x too
     slot_outputs: int = 1  # outputs that one load adds to
 
 
@@ -77,6 +80,39 @@ def transposes(job: Reduction) -> bool:
     """Whether outputs that are neighbours in x lie apart in the result."""
     first = abs(job.kept[0].strides[OUT])
     return any(abs(axis.strides[OUT]) < first for axis in job.kept)
+
+
+def way_to_read(operand: Operand, width: int, stride: int, others: Iterable[int]) -> str:
+    """For loads of `width` elements that lie `stride` apart, and are `others` from one another."""
+    if width == 1 or stride == 0:
+        return "repeat"
+    size = ITEMSIZE[operand.dtype]
+    aligned = math.gcd(operand.phase, *others) % min(PACKET, width * size) == 0
+    return "wide" if stride == size and aligned else "gather"
+
+
+def further_reads(
+    job: Reduction, width: int, axes: tuple[Axis, ...], wide: bool
+) -> tuple[Read, ...]:
+    """For the operands after x and out, when a load runs along the first of `axes`.
+
+    None is read `wide` if loads start at places that the plan does not know.
+    """
+    reads = []
+    for k, operand in enumerate(job.operands[OUT + 1 :], OUT + 1):
+        along, *others = [axis.strides[k] for axis in axes]
+        way = way_to_read(operand, width, along, others)
+        if way == "wide" and not wide:
+            way = "gather"
+        # A sum of one term gains nothing by holding, and so needs no kernel of its own.
+        constant = count(job.reduced) > 1 and not any([axis.strides[k] for axis in job.reduced])
+        reads.append(Read(operand.role, operand.dtype, way, constant or operand.role == "divisor"))
+    return tuple(reads)
+
+
+def padded(axes: tuple[Axis, ...], rank: int) -> tuple[Axis, ...]:
+    """With axes of size 1 added, so that a batch of one needs no kernel of its own."""
+    return axes + (Axis(1, (0,) * len(axes[0].strides)),) * (rank - len(axes))
 
 
 def index_bits(positions: int, axes: tuple[Axis, ...]) -> int:

@@ -23,10 +23,13 @@ from .launches import (
     Index,
     Int64,
     Launch,
+    Read,
     Real,
     Variant,
+    further_reads,
     index_bits,
     inner_outputs,
+    padded,
     transposes,
 )
 
@@ -46,12 +49,13 @@ _TAPER = 4  # how much shorter the last parts of a split are
 _WIDE_SHAPES = ((1, (4, 1)), (2, (2, 2)), (math.inf, (1, 4)))
 _STRIDED_SHAPES = ((4, (8, 4)), (math.inf, (4, 8)))
 _FEW_OUTPUTS_SHAPE = (1, 16)
+_SEVERAL_OPERANDS_SHAPE = (4, 4)  # each needs registers for every narrow load in flight
 
 
 class Arguments(NamedTuple):
+    part_stride: Int64  # bytes between the sums of one part and the next
     kept: Axes  # in slots
     reduced: Axes  # in steps
-    part_stride: Int64  # bytes between the sums of one part and the next
     slots: Index
     steps: Index  # for ragged rows, their length in elements
     long_parts: Index  # so many parts have `long_steps`, and the rest have `short_steps`
@@ -160,7 +164,7 @@ def _walk(job: Reduction, work: _Work, multiprocessors: int) -> _Walk:
     _, size, width, _, slots, inner, terms, steps, coalescing = work
     second_pass = job.operands[X].array == PARTIALS
     resident, part_limit = multiprocessors * _RESIDENT, 1 if second_pass else most_parts(job)
-    lanes, depth = _FEW_OUTPUTS_SHAPE if second_pass else _thread_shape(work)
+    lanes, depth = _FEW_OUTPUTS_SHAPE if second_pass else _thread_shape(job, work)
     owners = ceil_div(slots, lanes)
 
     # Threads to a slot: enough to fill the GPU once at any price, and to fill it many times over
@@ -206,9 +210,11 @@ def _cut(steps: int, parts: int, batch: int, taper: bool) -> tuple[int, tuple[in
     return parts, (long_parts, long_steps, short_steps)
 
 
-def _thread_shape(work: _Work) -> tuple[int, int]:
+def _thread_shape(job: Reduction, work: _Work) -> tuple[int, int]:
     if work.family == "strided" and work.slots < 64:
         return _FEW_OUTPUTS_SHAPE
+    if work.family == "strided" and len(job.operands) > 2:
+        return _SEVERAL_OPERANDS_SHAPE
     shapes = _STRIDED_SHAPES if work.family == "strided" else _WIDE_SHAPES
     if work.family == "ragged":  # rows differ in their edges, so a thread takes only one
         return shapes[-1][1]
@@ -219,6 +225,10 @@ def _sweep(job: Reduction, work: _Work, walk: _Walk) -> Launch:
     family, _, width, slot_outputs, slots, _, terms, steps, _ = work
     lanes, depth, across, slices, groups, parts, cuts = walk
     kept, reduced, out = job.kept, job.reduced, job.operands[OUT]
+    reads: tuple[Read, ...] = ()
+    if len(job.operands) > 2:
+        along_load = kept + reduced if family == "columns" else reduced + kept
+        reads, kept = further_reads(job, width, along_load, family != "ragged"), padded(kept, 2)
     if family == "columns":
         kept = _in_units_of(width, kept)
     elif family != "strided":
@@ -237,13 +247,13 @@ def _sweep(job: Reduction, work: _Work, walk: _Walk) -> Launch:
     bits = index_bits(max(slots * slot_outputs, terms), kept + reduced)
     dtypes, ranks = (job.operands[X].dtype, out.dtype), (len(kept), len(reduced))
     return Launch(
-        Variant(family, job.term, *dtypes, width, lanes, depth, bits, ranks, (), slot_outputs),
+        Variant(family, job.term, *dtypes, width, lanes, depth, bits, ranks, reads, slot_outputs),
         job.operands,
         (ceil_div(slots, across * groups * lanes), parts),
         (across, slices * groups),
         sums * ITEMSIZE[accumulator(job.term.dtype)],
         Arguments(
-            *(kept, reduced, part_stride, slots, terms if family == "ragged" else steps, *cuts),
+            *(part_stride, kept, reduced, slots, terms if family == "ragged" else steps, *cuts),
             *(slices.bit_length() - 1, output_stride, wide_store, job.repeats, job.divisor),
         ),
         parts * part_stride if parts > 1 else 0,

@@ -14,6 +14,7 @@ from .launches import (
     Launch,
     Real,
     Variant,
+    further_reads,
     index_bits,
     inner_outputs,
     transposes,
@@ -28,6 +29,7 @@ _TERMS = 8  # in one turn of a thread's loop
 
 class Arguments(NamedTuple):
     kept: Axes
+    reduced: Axes
     outputs: Index
     tile_outputs: Int32
     output_bytes: Int32  # of x, for each output
@@ -68,6 +70,7 @@ def plan(job: Reduction) -> Launch:
             depth=max(1, _TERMS // width),
             index_bits=index_bits(outputs, job.kept + job.reduced),
             ranks=(len(job.kept),),
+            reads=further_reads(job, width, job.reduced + job.kept, wide=True),
         ),
         job.operands,
         grid=(ceil_div(outputs, tile_outputs), 1),
@@ -75,6 +78,7 @@ def plan(job: Reduction) -> Launch:
         shared_bytes=tile_outputs * length * size + PACKET,
         arguments=Arguments(
             job.kept,
+            job.reduced,
             outputs,
             tile_outputs,
             output_bytes=length * size,

@@ -17,17 +17,19 @@ class Parameters:
     def __init__(self, example: Launch) -> None:
         self._bits = example.variant.index_bits
         self._room = (0,) * len(example.operands)
-        self._groups = sum(isinstance(argument, tuple) for argument in example.arguments)
+        groups = [at for at, value in enumerate(example.arguments) if isinstance(value, tuple)]
+        self._groups = groups[0], groups[-1] + 1
         self._pack = struct.Struct(_codes(parameter_types(example))).pack
         self.address_slots = tuple(range(len(self._room)))  # in 64-bit words
 
     def pack(self, launch: Launch) -> bytes:
-        """The arguments start with their groups of axes, and the rest are numbers."""
-        values, groups = self._room, self._groups
-        for axes in launch.arguments[:groups]:
+        """The groups of axes stand together among the arguments, and the rest are numbers."""
+        arguments, (first, end) = launch.arguments, self._groups
+        values = self._room + arguments[:first]
+        for axes in arguments[first:end]:
             for size, strides in axes:
                 values += division_by(size, self._bits) + strides
-        return self._pack(*values, *launch.arguments[groups:])
+        return self._pack(*values, *arguments[end:])
 
 
 @functools.lru_cache(4096)

@@ -1,0 +1,186 @@
+"""Reads a job's operands, one load of x at a time, and adds up their terms.
+
+For each load of `width` elements of x, an operand is read in the cheapest way that it allows:
+
+    wide     its elements are adjacent and aligned: one load, or a few if they are larger than x's
+    repeat   they are all the same element: one load
+    gather   anything else: one load for each
+    staged   as wide, from shared memory
+
+What is read waits in 32-bit registers, as it came, until its term is computed. A *place* says
+which: (held, lane, words, load). Held operands are in held[] at `lane`, and the others in words[]
+at `load`. A kernel may append what its `constants` need.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from ...core.jobs import OUT, X
+from ...core.operands import ITEMSIZE, PACKET
+from ...numerics import terms
+from ...numerics.arithmetic import Function
+from ..plan import Read
+from . import intrinsics
+from .intrinsics import CudaArithmetic
+
+# (the operand's index in the job, its Read) -> address(where, j), of element j of a load.
+Addressing = Callable[[int, Read], Function]
+
+
+class Operands:
+    """Each load_* takes (place, where), and hands `where` to the kernel's `Addressing`."""
+
+    def __init__(
+        self,
+        reads: Iterable[Read],
+        width: int,
+        addressing: Addressing,
+        apply: Function,
+        arithmetic: CudaArithmetic,
+        constants: Mapping[str, Function] = {},
+    ) -> None:
+        """`reads` starts with x's. `constants` are further elements of the term."""
+        self._arithmetic = arithmetic
+        by_role = {read.role: read for read in reads}
+        operands = [_Operand(read, width, arithmetic) for read in by_role.values()]
+        self.held_words = sum(one.registers for one in operands if one.read.held)
+        self.words = sum(one.registers for one in operands) - self.held_words
+
+        loads, self.elements, used = {}, dict(constants), {True: 0, False: 0}
+        self.wanted = arithmetic.jit(lambda place: True)  # whether a load of x is worth making
+        for position, operand in enumerate(operands):
+            role, _, _, is_held = read = operand.read
+            operand.place_at(used[is_held], self.held_words if is_held else self.words)
+            used[is_held] += operand.registers
+            loads[role] = operand.loader(addressing(position + OUT if position else X, read))
+            self.elements[role] = operand.element()
+            if role == "weight":
+                self.wanted = operand.any_nonzero(self.elements[role])
+
+        held = [role for role, read in by_role.items() if read.held]
+        first = [role for role in ("weight",) if role in by_role and role not in held]
+        self.load_held = self._each(loads[role] for role in held)
+        self.load_weight = self._each(loads[role] for role in first)
+        self.load_rest = self._each(loads[role] for role in by_role if role not in held + first)
+        self.weighted = "weight" in by_role
+        # `wanted` is exact for a repeated weight, so that its terms need no test of their own.
+        zeros = self.weighted and by_role["weight"].way != "repeat"
+        self.add = terms.adder(apply, self.elements, arithmetic, zeros)
+
+    def subtotal(self, length: int) -> Function:
+        """subtotal(place) -> the sum of the first `length` terms of a load."""
+        add, real = self.add, self._arithmetic.real
+
+        @self._arithmetic.jit
+        def add_term(j: Any, total: Any, place: Any) -> None:
+            total[0] = add(total[0], place, j)
+
+        add_terms = intrinsics.unrolled(length, add_term)
+
+        def subtotal(place: Any) -> Any:
+            total = cuda.local.array(1, real)
+            total[0] = real(-0.0)  # unlike 0.0, adding it is no instruction
+            add_terms((total, place))
+            return total[0]
+
+        return self._arithmetic.jit(subtotal)
+
+    def _each(self, loads: Iterable[Function]) -> Function:
+        def both(first: Function, second: Function) -> Function:
+            def load(place: Any, where: Any) -> None:
+                first(place, where)
+                second(place, where)
+
+            return self._arithmetic.jit(load)
+
+        return functools.reduce(both, [*loads] or [self._arithmetic.jit(lambda place, where: None)])
+
+
+def one_at_a_time(
+    reads: Iterable[Read],
+    addressing: Addressing,
+    apply: Function,
+    arithmetic: CudaArithmetic,
+    constants: Mapping[str, Function] = {},
+) -> Function:
+    """add(total, where) -> total + one term, for the few elements that fill no whole load."""
+    singly = [Read(read.role, read.dtype, "repeat") for read in reads]
+    one = Operands(singly, 1, addressing, apply, arithmetic, constants)
+    length, load_weight, load_rest, wanted, add = (
+        one.words,
+        one.load_weight,
+        one.load_rest,
+        one.wanted,
+        one.add,
+    )
+
+    def add_element(total: Any, where: Any) -> Any:
+        words = cuda.local.array(length, np.int32)
+        place = words, 0, words, 0, where
+        load_weight(place, where)
+        if not wanted(place):
+            return total
+        load_rest(place, where)
+        return add(total, place, 0)
+
+    return arithmetic.jit(add_element)
+
+
+class _Operand:
+    """How one operand's share of a load is fetched, and lies in registers."""
+
+    def __init__(self, read: Read, width: int, arithmetic: CudaArithmetic) -> None:
+        self.read, self.arithmetic, self.size = read, arithmetic, ITEMSIZE[read.dtype]
+        together, repeated = read.way in ("wide", "staged"), read.way == "repeat"
+        self.part_elements = min(width, PACKET // self.size) if together else 1
+        self.parts = 1 if repeated else width // self.part_elements
+        self.part_registers = max(1, self.part_elements * self.size // 4)
+        self.registers = self.parts * self.part_registers
+        self.spacing = 0 if repeated else self.size if together else max(self.size, 4)  # in bytes
+
+    def place_at(self, first: int, group: int) -> None:
+        """Take the registers from `first` on, in each `group` that a lane or a load has."""
+        array, number = (0, 1) if self.read.held else (2, 3)
+        self.find = self.arithmetic.jit(lambda place: (place[array], place[number] * group + first))
+
+    def loader(self, address: Function) -> Function:
+        find, elements, registers = self.find, self.part_elements, self.part_registers
+        load = intrinsics.loader(self.read.dtype, elements, shared=self.read.way == "staged")
+
+        @self.arithmetic.jit
+        def load_part(k: Any, place: Any, where: Any) -> None:
+            words, at = find(place)
+            load(address(where, k * elements), words, at + k * registers)
+
+        load_parts = intrinsics.unrolled(self.parts, load_part)
+        return self.arithmetic.jit(lambda place, where: load_parts((place, where)))
+
+    def element(self) -> Function:
+        find, spacing, long = self.find, self.spacing, self.size == 8
+        decode = self.arithmetic.decoder(self.read.dtype)
+
+        def element(place: Any, j: Any) -> Any:
+            words, at = find(place)
+            at += j * spacing >> 2
+            if long:
+                return decode(np.int64(np.uint32(words[at])) | words[at + 1] << 32)
+            return decode(words[at] >> 8 * (j * spacing & 3))
+
+        return self.arithmetic.jit(element)
+
+    def any_nonzero(self, element: Function) -> Function:
+        find, registers, zero = self.find, self.registers, self.arithmetic.real(0)
+        if self.read.way == "repeat":
+            return self.arithmetic.jit(lambda place: element(place, 0) != zero)
+
+        def any_nonzero(place: Any) -> Any:
+            (words, at), bits = find(place), np.int32(0)
+            for k in range(registers):
+                bits = np.int32(bits | words[at + k])
+            return bits != 0
+
+        return self.arithmetic.jit(any_nonzero)
