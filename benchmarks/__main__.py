@@ -22,7 +22,7 @@ from _numba_gelu_sum import reference
 from _numba_gelu_sum.core.operands import ceil_div
 from numba_gelu_sum import explain, gelu_sum
 
-from . import routes, timing
+from . import routes, timing, weighted
 from .cases import Case, cpu_cases, gpu_cases
 
 Piece = tuple[Tensor, ...]
@@ -48,9 +48,7 @@ def contenders(case: Case, with_compile: bool) -> dict[str, Callable[[Tensor], T
     functions: dict[str, Callable[[Tensor], Tensor]]
     functions = {"ours": lambda x: gelu_sum(x, dim, approximate=form), "eager": eager}
     if with_compile and case.compiled_peers:
-        torch.compiler.reset()
-        for name, mode in (("compile", None), ("autotune", "max-autotune-no-cudagraphs")):
-            functions[name] = torch.compile(eager, mode=mode, dynamic=False)
+        functions |= timing.compiled_peers(eager)
     return functions
 
 
@@ -163,7 +161,7 @@ def main() -> None:
     parser.add_argument(
         "--groups",
         nargs="+",
-        help="small routes forward training medium forms awkward random scaling start",
+        help="small routes forward training weighted medium forms awkward random scaling start",
     )
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     parser.add_argument("--seed", type=int, default=0, help="of the random cases")
@@ -184,6 +182,17 @@ def main() -> None:
             for row in routes.measure(device, options.seed, not options.no_compile):
                 report["routes"].append(row)
                 print("{route}: ours {ours:.1f}  eager {eager:.1f} us".format(**row), flush=True)
+        if device == "cuda" and (not options.groups or "weighted" in options.groups):
+            report["weighted"] = []
+            for row in weighted.measure(copy_rate, not options.no_compile):
+                report["weighted"].append(row)
+                job = (
+                    "{shape} {layout} {kind} {dtype}".format(**row) + " backward" * row["backward"]
+                )
+                ratios = (
+                    f"{n} {r['device'] / row['floor']:.2f}" for n, r in row["results"].items()
+                )
+                print(f"weighted: {job}: {'  '.join(ratios)} of the floor", flush=True)
         for case in tqdm(cases, unit="case", mininterval=1):
             row = run_case(case, device, copy_rate, not options.no_compile)
             report["cases"].append(row)

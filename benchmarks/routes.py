@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from numba_gelu_sum import gelu_sum
+from numba_gelu_sum import gelu_mean, gelu_sum
 
 from . import timing
 
@@ -50,6 +50,19 @@ def _routes(device: str, seed: int, with_compile: bool) -> Iterator[tuple[str, C
     rotation = _over(lambda: itertools.cycle(batches[:_ROTATED]))
     yield f"{_ROTATED:,} shapes in rotation", rotation, plainly
     yield "a shape never seen", _over(lambda: iter(batches[_ROTATED + _WARM_UP :])), plainly
+
+    mask = torch.rand(4, 14, 1, device=device) > 0.3
+    masked: Calls = {
+        "ours": lambda: gelu_sum(x, weight=mask),
+        "eager": lambda: (mask * F.gelu(x)).sum(0),
+    }
+    yield "a masked sum", masked, plainly
+    mask[0] = True
+    masked = {
+        "ours": lambda: gelu_mean(x, weight=mask),
+        "eager": lambda: (mask * F.gelu(x)).sum(0) / mask.sum(0),
+    }
+    yield "a masked mean", masked, plainly
 
     into: Calls = {
         "ours": lambda: gelu_sum(x, out=out),

@@ -35,6 +35,12 @@ def measure(
     }
 
 
+def compiled_peers(eager: Callable[..., torch.Tensor]) -> dict[str, Callable[..., torch.Tensor]]:
+    torch.compiler.reset()
+    modes = {"compile": None, "autotune": "max-autotune-no-cudagraphs"}
+    return {name: torch.compile(eager, mode=mode, dynamic=False) for name, mode in modes.items()}
+
+
 def peak_bytes(call: Call) -> int:
     """GPU memory that one call takes at its peak, its result included."""
     torch.cuda.reset_peak_memory_stats()

@@ -39,7 +39,8 @@ class _Compiled(Arithmetic):
 def _scalar(dtype, name, *options):
     function = getattr(_Compiled(dtype), name)(*options)
     if name == "decoder":
-        return lambda word: _Compiled(dtype).real(function(int(word)))
+        real = _Compiled(dtype).real
+        return lambda word: real(function(int(word)))
     return function
 
 
@@ -51,7 +52,9 @@ class _Arithmetic(Arithmetic):
         return function
 
     def polynomial(self, lowest_first):
-        return lambda t: self.real(np.polyval(lowest_first[::-1], float(t)))
+        return functools.lru_cache(1024)(
+            lambda t: self.real(np.polyval(lowest_first[::-1], float(t)))
+        )
 
     def exp2(self):
         tiny = np.finfo(self.real).minexp
@@ -139,7 +142,7 @@ def _copy(shared, address):
 
 
 _INTRINSICS = SimpleNamespace(
-    CudaArithmetic=_Arithmetic,
+    arithmetic=functools.cache(_Arithmetic),
     integer=_integer,
     locate=_locate,
     loader=_loader,

@@ -4,9 +4,10 @@ import re
 
 import pytest
 import torch
-from cases import FAMILIES, backward_job, gpu_launches, gpu_plan, planned_as_large
+from cases import FAMILIES, backward_job, gpu_launches, gpu_plan, planned_as_large, views_of
 
 import numba_gelu_sum
+from _numba_gelu_sum.core import passes
 from _numba_gelu_sum.cuda import plan
 
 pytest.importorskip("numba_cuda", reason="needs numba-cuda")
@@ -69,3 +70,30 @@ def test_other_result_dtypes_compile(source, target):
 @pytest.mark.parametrize("form", ["none", "tanh"])
 def test_float64_and_wide_indices_compile(form):
     assert "fma.rn.f64" in compiled(gpu_plan((9, 1 << 32), 0, "float64", form)[1][0], (7, 5))
+
+
+@pytest.mark.parametrize(
+    ("shape", "dim", "of", "capability"),
+    [
+        ((64, 40, 256), 1, None, (7, 5)),
+        ((64, 40, 256), 1, "weight", (9, 0)),
+        ((64, 40, 1027), 2, None, (9, 0)),
+        ((64, 40, 9), 2, None, (9, 0)),
+        ((64, 40, 13), 2, "x", (7, 5)),
+    ],
+)
+def test_kernels_with_more_operands_stay_in_float32_registers(shape, dim, of, capability):
+    x = torch.empty(shape, dtype=torch.bfloat16)
+    given = {"x": x, "weight": x[..., :1].clone(), "bias": torch.empty(shape[-1])}
+    views = views_of(**given, incoming=x.sum(dim), out=given.get(of, x.sum(dim)))
+    request = passes.Request((dim,), False, None, "none")
+    jobs = passes.backward(views, request, of) if of else passes.forward(views, request)
+    text = compiled(plan.plan(jobs[-1], 132)[0], capability)
+    assert "ex2.approx" in text and not re.search(r"\.f64|\b(ld|st)\.local", text)
+
+
+def test_a_kernel_with_too_many_registers_is_assembled_again(monkeypatch):
+    text = ptx_of(gpu_plan((64, 4096), 0, "bfloat16")[1][0], (9, 0))
+    free = compiler.assemble(text, (9, 0))
+    monkeypatch.setattr(compiler, "_MOST_REGISTERS", 32)
+    assert compiler.assemble(text, (9, 0)) != free

@@ -141,3 +141,12 @@ def test_masked_packets_are_never_loaded(dim, materialised):
     assert loaded() == kept
     emulator.gradient(result, x, dim, weight=weight)
     assert loaded() == kept
+
+
+@pytest.mark.parametrize("weight_dtype", [torch.bool, torch.float64], ids=str)
+def test_packets_that_straddle_two_rows(weight_dtype):
+    x, incoming = torch.randn(9, 5, 13).half(), torch.randn(9, 5).half()
+    others = {"weight": weights((9, 5, 1), weight_dtype, "cpu"), "bias": torch.randn(5, 1)}
+    gradient, (launch,) = emulator.gradient(incoming, x, 2, **others)
+    assert [read.way for read in launch.variant.reads] == ["wide", "pair", "pair", "pair"]
+    assert_right_gradient(gradient, x, incoming, 2, **others)

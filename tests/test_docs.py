@@ -8,7 +8,7 @@ import pytest
 
 import numba_gelu_sum
 from benchmarks import __main__ as benchmark
-from benchmarks import cases, report
+from benchmarks import cases, report, routes, weighted
 
 ROOT = Path(__file__).parent.parent
 PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted(ROOT.glob("docs/*.md")))]
@@ -48,6 +48,20 @@ def test_the_benchmark_measures_and_refuses_a_wrong_result(device, backward, mon
     monkeypatch.setattr(benchmark, "gelu_sum", wrong)
     with pytest.raises(ArithmeticError):
         benchmark.run_case(case, device, 1e9, with_compile=False)
+
+
+def test_the_benchmarks_of_routes_and_weights(device, monkeypatch):
+    monkeypatch.setattr(routes, "_ROUNDS", 1)
+    monkeypatch.setattr(routes, "_ROTATED", 10)
+    rows = list(routes.measure(device, 0, with_compile=False))
+    assert len(rows) >= 7 and all(row["ours"] > 0 for row in rows)
+    case = weighted.Weighted((5, 6, 8), (1,), "weights", (5, 6, 1))
+    assert weighted.run_case(case, "float32", True, device, 1e9, False)["results"]["ours"]["wall"]
+    monkeypatch.setattr(
+        weighted, "gelu_sum", lambda x, dim, weight: numba_gelu_sum.gelu_sum(x, dim)
+    )
+    with pytest.raises(ArithmeticError):
+        weighted.run_case(case, "float32", False, device, 1e9, False)
 
 
 def test_the_notebook_runs_without_a_gpu(monkeypatch):

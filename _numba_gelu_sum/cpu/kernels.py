@@ -5,6 +5,7 @@ its packed arguments. The hot loops run over contiguous memory with independent 
 vectorises them without reordering any sum.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ from .plan import LANES, BackwardArguments, ReduceArguments, Variant, codes
 
 _CARRY_EVERY = 16
 _MOST_AXES = 256
+# Kernels share their helpers, each of which takes a tenth of a second to compile.
+_arithmetic = functools.cache(Arithmetic)
 
 
 def _plan_at(arguments: Any, strides: int) -> Function:
@@ -27,6 +30,7 @@ def _plan_at(arguments: Any, strides: int) -> Function:
     return record_at(np.dtype([*fields, ("table", np.int64, (_MOST_AXES, 1 + strides))]))
 
 
+@functools.cache
 def _locator(arrays: int, arithmetic: Arithmetic) -> Function:
     def locate(index: Any, table: Any, first: Any, end: Any, starts: Any, addresses: Any) -> None:
         """addresses = starts + the offsets of the `index`th position of table[first:end]."""
@@ -41,41 +45,8 @@ def _locator(arrays: int, arithmetic: Arithmetic) -> Function:
     return arithmetic.jit(locate)
 
 
-def reduce(variant: Variant) -> Function:
-    arithmetic, arrays, target = (
-        Arithmetic(variant.term.dtype),
-        len(variant.operands),
-        variant.operands[OUT][1],
-    )
-    real, jit, locate = arithmetic.real, arithmetic.jit, _locator(arrays, arithmetic)
-    elements, carry = operands.elements(variant, arithmetic), arithmetic.carry()
-    add, wanted = (
-        operands.adder(variant, elements, arithmetic),
-        operands.any_weight(elements, arithmetic),
-    )
-    fetch_weight, fetch_rest, fetch_divisor = (
-        operands.for_each(variant, roles, operands.tile_fetcher, arithmetic)
-        for roles in (
-            lambda role: role == "weight",
-            lambda role: role not in ("out", "weight", "divisor"),
-            lambda role: role == "divisor",
-        )
-    )
-    divided, own_divisor = "divisor" in elements, elements.get("divisor", elements["x"])
-    encode, target_at, target_size = (
-        arithmetic.encoder(target),
-        pointer_to(WORD[target]),
-        ITEMSIZE[target],
-    )
-    new_lanes, new_buffers = stack_buffer(real, LANES), stack_buffer(np.int8, arrays * BUFFER_BYTES)
-    new_addresses, plan_at = stack_buffer(np.int64, 2 * arrays), _plan_at(ReduceArguments, arrays)
-
-    @interleaved
-    @jit
-    def add_terms(i: Any, sums: Any, place: Any) -> None:
-        sums[i] = add(sums[i], place, i)
-
-    @jit
+@functools.cache
+def _row_collapser(arithmetic: Arithmetic) -> Function:
     def collapse_rows(sums: Any, outer: Any, rows: Any, inner: Any) -> None:
         """Sum (outer, rows, inner) over rows, into the front of the same buffer."""
         for o in range(outer):
@@ -91,7 +62,17 @@ def reduce(variant: Variant) -> Function:
                     total += sums[base + row * inner + i]
                 sums[o * inner + i] = total
 
-    @jit
+    return arithmetic.jit(collapse_rows)
+
+
+@functools.cache
+def _storer(target: str, arithmetic: Arithmetic) -> Function:
+    encode, target_at, target_size = (
+        arithmetic.encoder(target),
+        pointer_to(WORD[target]),
+        ITEMSIZE[target],
+    )
+
     def store_run(address: Any, step: Any, sums: Any, first: Any, length: Any) -> None:
         if step == target_size:
             words = target_at(address)
@@ -100,6 +81,36 @@ def reduce(variant: Variant) -> Function:
         else:
             for i in range(length):
                 target_at(address + i * step)[0] = encode(sums[first + i])
+
+    return arithmetic.jit(store_run)
+
+
+def reduce(variant: Variant) -> Function:
+    arithmetic, arrays = _arithmetic(variant.term.dtype), len(variant.operands)
+    target = variant.operands[OUT][1]
+    real, jit, locate = arithmetic.real, arithmetic.jit, _locator(arrays, arithmetic)
+    elements, carry = operands.elements(variant, arithmetic), arithmetic.carry()
+    add, wanted = (
+        operands.adder(variant, elements, arithmetic),
+        operands.any_weight(elements, arithmetic),
+    )
+    fetch_weight, fetch_rest, fetch_divisor = (
+        operands.for_each(variant, roles, operands.tile_fetcher, arithmetic)
+        for roles in (
+            lambda role: role == "weight",
+            lambda role: role not in ("out", "weight", "divisor"),
+            lambda role: role == "divisor",
+        )
+    )
+    divided, own_divisor = "divisor" in elements, elements.get("divisor", elements["x"])
+    collapse_rows, store_run = _row_collapser(arithmetic), _storer(target, arithmetic)
+    new_lanes, new_buffers = stack_buffer(real, LANES), stack_buffer(np.int8, arrays * BUFFER_BYTES)
+    new_addresses, plan_at = stack_buffer(np.int64, 2 * arrays), _plan_at(ReduceArguments, arrays)
+
+    @interleaved
+    @jit
+    def add_terms(i: Any, sums: Any, place: Any) -> None:
+        sums[i] = add(sums[i], place, i)
 
     def kernel(call: Any, arguments: Any) -> None:
         plan = plan_at(arguments)
@@ -174,11 +185,8 @@ def reduce(variant: Variant) -> Function:
 
 
 def backward(variant: Variant) -> Function:
-    arithmetic, arrays, target = (
-        Arithmetic(variant.term.dtype),
-        len(variant.operands),
-        variant.operands[OUT][1],
-    )
+    arithmetic, arrays = _arithmetic(variant.term.dtype), len(variant.operands)
+    target = variant.operands[OUT][1]
     real, elements = arithmetic.real, operands.elements(variant, arithmetic)
     # The scale travels in the place, as its bits, after the addresses.
     decode = arithmetic.decoder("float64")

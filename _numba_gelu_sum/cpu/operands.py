@@ -20,13 +20,14 @@ BUFFER_BYTES = 8 * LANES  # for each operand
 
 def elements(variant: Variant, arithmetic: Arithmetic) -> dict[str, Function]:
     """For each role but out, element(place, i) -> real."""
-
-    def element(k: int, dtype: str) -> Function:
-        at, decode = pointer_to(WORD[dtype]), arithmetic.decoder(dtype)
-        return arithmetic.jit(lambda place, i: decode(at(place[k])[i]))
-
     operands = enumerate(variant.operands)
-    return {role: element(k, dtype) for k, (role, dtype) in operands if role != "out"}
+    return {role: _element(k, dtype, arithmetic) for k, (role, dtype) in operands if role != "out"}
+
+
+@functools.cache
+def _element(k: int, dtype: str, arithmetic: Arithmetic) -> Function:
+    at, decode = pointer_to(WORD[dtype]), arithmetic.decoder(dtype)
+    return arithmetic.jit(lambda place, i: decode(at(place[k])[i]))
 
 
 def adder(variant: Variant, known: Mapping[str, Function], arithmetic: Arithmetic) -> Function:
@@ -70,6 +71,7 @@ def any_weight(known: Mapping[str, Function], arithmetic: Arithmetic) -> Functio
     return arithmetic.jit(wanted)
 
 
+@functools.cache
 def tile_fetcher(k: int, dtype: str, arithmetic: Arithmetic) -> Function:
     """Fetches operand k's (outer, rows, inner) elements that start at starts[k]."""
     copy, size = _copier(dtype, arithmetic), ITEMSIZE[dtype]
@@ -98,6 +100,7 @@ def tile_fetcher(k: int, dtype: str, arithmetic: Arithmetic) -> Function:
     return arithmetic.jit(fetch)
 
 
+@functools.cache
 def stretch_fetcher(k: int, dtype: str, arithmetic: Arithmetic) -> Function:
     """Fetches `length` elements of operand k from the `first`, along axes of its own."""
     copy, size = _copier(dtype, arithmetic), ITEMSIZE[dtype]
@@ -132,6 +135,7 @@ def stretch_fetcher(k: int, dtype: str, arithmetic: Arithmetic) -> Function:
     return arithmetic.jit(fetch)
 
 
+@functools.cache
 def _copier(dtype: str, arithmetic: Arithmetic) -> Function:
     at, size = pointer_to(WORD[dtype]), ITEMSIZE[dtype]
 

@@ -15,6 +15,7 @@ from . import gelu
 from .arithmetic import Arithmetic, Function
 
 
+@functools.cache
 def function(term: Term, arithmetic: Arithmetic) -> Function:
     if term.function == "identity":
         return arithmetic.jit(lambda x: x)

@@ -19,7 +19,7 @@ from .operands import Operands, one_at_a_time
 
 def build(variant: Variant, capability: tuple[int, int]) -> Function:
     width, depth, size = variant.width, variant.depth, ITEMSIZE[variant.target]
-    arithmetic = intrinsics.CudaArithmetic(variant.term.dtype, capability)
+    arithmetic = intrinsics.arithmetic(variant.term.dtype, capability)
     real, index, locate = arithmetic.real, intrinsics.integer(variant.index_bits), intrinsics.locate
     jit, unrolled = arithmetic.jit, intrinsics.unrolled
 
@@ -29,9 +29,20 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
         first, end = sum(variant.ranks[:position]), sum(variant.ranks[: position + 1])
         return jit(lambda where, j: where[0][k] + locate(where[2] + j, where[1].axes[first:end])[0])
 
+    def left_in_row(k: int) -> Function:
+        first = sum(variant.ranks[: 0 if k == X else k - OUT])
+
+        def left(where: Any) -> Any:
+            size, magic, shift, _ = where[1].axes[first]
+            # As an offset, with stride 1 along a row and 0 from row to row.
+            axes = (size, magic, shift, index(1)), (size, magic, shift, index(0))
+            return min(size - index(locate(where[2], axes)[0]), width)
+
+        return jit(left)
+
     apply = terms.function(variant.term, arithmetic)
     constants = {"scale": jit(lambda place, j: place[4][1].scale)}
-    operands = Operands(variant.reads, width, addressing, apply, arithmetic, constants)
+    operands = Operands(variant.reads, width, addressing, apply, arithmetic, constants, left_in_row)
     add_element = one_at_a_time(variant.reads, addressing, apply, arithmetic, constants)
     wanted, add, weighted = operands.wanted, operands.add, operands.weighted
     load_weight, load_rest, batch_words = (

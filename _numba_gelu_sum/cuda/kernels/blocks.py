@@ -3,6 +3,7 @@
 Short loops with constant bounds over `cuda.local.array`s are unrolled, so the arrays are registers.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ def _register_count(dtype: str, width: int) -> int:
     return max(1, width // 2) if ITEMSIZE[dtype] == 2 else width
 
 
+@functools.cache
 def writer(dtype: str, width: int, arithmetic: CudaArithmetic) -> Function:
     """write(address, values, at): round values[at : at + width] and store them side by side."""
     size, word, registers = ITEMSIZE[dtype], _register_type(dtype), _register_count(dtype, width)
@@ -48,6 +50,7 @@ def writer(dtype: str, width: int, arithmetic: CudaArithmetic) -> Function:
     return arithmetic.jit(write)
 
 
+@functools.cache
 def slice_adder(length: int, arithmetic: CudaArithmetic) -> Function:
     """add_slices(sums, slices): the whole block adds up sums[:length] in a fixed tree.
 

@@ -1,5 +1,6 @@
 """Everything that speaks PTX or LLVM: the file to port when Numba's extension API changes."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -97,6 +98,10 @@ class CudaArithmetic(Arithmetic):
             return _instruction(f"cvt.rn.{name}.f32 $0, $2, $1;", signature)
         encode = self.encoder(dtype)
         return self.jit(lambda low, high: np.int32(encode(low) | encode(high) << 16))
+
+
+# Kernels share their helpers, each of which takes a tenth of a second to compile.
+arithmetic = functools.cache(CudaArithmetic)
 
 
 def integer(bits: int) -> Any:

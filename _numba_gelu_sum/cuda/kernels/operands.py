@@ -4,6 +4,7 @@ For each load of `width` elements of x, an operand is read in the cheapest way t
 
     wide     its elements are adjacent and aligned: one load, or a few if they are larger than x's
     repeat   they are all the same element: one load
+    pair     it is constant along rows, and a load may run from one into the next: two loads
     gather   anything else: one load for each
     staged   as wide, from shared memory
 
@@ -42,8 +43,12 @@ class Operands:
         apply: Function,
         arithmetic: CudaArithmetic,
         constants: Mapping[str, Function] = {},
+        left_in_row: Callable[[int], Function] | None = None,
     ) -> None:
-        """`reads` starts with x's. `constants` are further elements of the term."""
+        """`reads` starts with x's. `constants` are further elements of the term.
+
+        For an operand k that is read in pairs, left_in_row(k)(where) counts to the end of its row.
+        """
         self._arithmetic = arithmetic
         by_role = {read.role: read for read in reads}
         operands = [_Operand(read, width, arithmetic) for read in by_role.values()]
@@ -56,7 +61,10 @@ class Operands:
             role, _, _, is_held = read = operand.read
             operand.place_at(used[is_held], self.held_words if is_held else self.words)
             used[is_held] += operand.registers
-            loads[role] = operand.loader(addressing(position + OUT if position else X, read))
+            k = position + OUT if position else X
+            loads[role] = operand.loader(addressing(k, read))
+            if left_in_row and read.way == "pair":
+                loads[role] = self._each([loads[role], operand.row_counter(left_in_row(k))])
             self.elements[role] = operand.element()
             if role == "weight":
                 self.wanted = operand.any_nonzero(self.elements[role])
@@ -140,6 +148,9 @@ class _Operand:
         self.parts = 1 if repeated else width // self.part_elements
         self.part_registers = max(1, self.part_elements * self.size // 4)
         self.registers = self.parts * self.part_registers
+        if read.way == "pair":  # its first and last elements, and then the first one's count
+            self.parts, self.registers = 2, 2 * self.part_registers + 1
+        self.part_step = width - 1 if read.way == "pair" else self.part_elements
         self.spacing = 0 if repeated else self.size if together else max(self.size, 4)  # in bytes
 
     def place_at(self, first: int, group: int) -> None:
@@ -148,8 +159,10 @@ class _Operand:
         self.find = self.arithmetic.jit(lambda place: (place[array], place[number] * group + first))
 
     def loader(self, address: Function) -> Function:
-        find, elements, registers = self.find, self.part_elements, self.part_registers
-        load = intrinsics.loader(self.read.dtype, elements, shared=self.read.way == "staged")
+        find, elements, registers = self.find, self.part_step, self.part_registers
+        load = intrinsics.loader(
+            self.read.dtype, self.part_elements, shared=self.read.way == "staged"
+        )
 
         @self.arithmetic.jit
         def load_part(k: Any, place: Any, where: Any) -> None:
@@ -158,6 +171,15 @@ class _Operand:
 
         load_parts = intrinsics.unrolled(self.parts, load_part)
         return self.arithmetic.jit(lambda place, where: load_parts((place, where)))
+
+    def row_counter(self, left_in_row: Function) -> Function:
+        find, last = self.find, self.registers - 1
+
+        def count(place: Any, where: Any) -> None:
+            words, at = find(place)
+            words[at + last] = left_in_row(where)
+
+        return self.arithmetic.jit(count)
 
     def element(self) -> Function:
         find, spacing, long = self.find, self.spacing, self.size == 8
@@ -170,10 +192,18 @@ class _Operand:
                 return decode(np.int64(np.uint32(words[at])) | words[at + 1] << 32)
             return decode(words[at] >> 8 * (j * spacing & 3))
 
-        return self.arithmetic.jit(element)
+        loaded, last = self.arithmetic.jit(element), self.registers - 1
+        if self.read.way != "pair":
+            return loaded
+
+        def one_of_two(place: Any, j: Any) -> Any:
+            (words, at), first, second = find(place), loaded(place, 0), loaded(place, 1)
+            return first if j < words[at + last] else second
+
+        return self.arithmetic.jit(one_of_two)
 
     def any_nonzero(self, element: Function) -> Function:
-        find, registers, zero = self.find, self.registers, self.arithmetic.real(0)
+        find, registers, zero = self.find, self.parts * self.part_registers, self.arithmetic.real(0)
         if self.read.way == "repeat":
             return self.arithmetic.jit(lambda place: element(place, 0) != zero)
 

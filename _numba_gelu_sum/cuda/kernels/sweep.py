@@ -30,7 +30,7 @@ from .operands import Operands, one_at_a_time
 
 def build(variant: Variant, capability: tuple[int, int]) -> Function:
     source, width, lanes, depth = variant.source, variant.width, variant.lanes, variant.depth
-    arithmetic = intrinsics.CudaArithmetic(variant.term.dtype, capability)
+    arithmetic = intrinsics.arithmetic(variant.term.dtype, capability)
     real, index, locate = arithmetic.real, intrinsics.integer(variant.index_bits), intrinsics.locate
     int32 = intrinsics.integer(32)
     jit, unrolled, carry = arithmetic.jit, intrinsics.unrolled, arithmetic.carry()

@@ -20,7 +20,7 @@ from .operands import Operands
 
 def build(variant: Variant, capability: tuple[int, int]) -> Function:
     source, width, size = variant.source, variant.width, ITEMSIZE[variant.source]
-    arithmetic = intrinsics.CudaArithmetic(variant.term.dtype, capability)
+    arithmetic = intrinsics.arithmetic(variant.term.dtype, capability)
     real, index, locate = arithmetic.real, intrinsics.integer(variant.index_bits), intrinsics.locate
     int32, depth, edge = intrinsics.integer(32), variant.depth, PACKET // size
     shared_memory, (copy, wait) = intrinsics.shared_memory(), intrinsics.packet_copier(capability)

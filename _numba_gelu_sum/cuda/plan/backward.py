@@ -34,10 +34,13 @@ def plan(job: Elementwise) -> Launch:
     width = PACKET // ITEMSIZE[x.dtype]
     block_elements = FEW_THREADS * _DEPTH * width
     reads, axes, sheets = [], [], 1
+    pairs = len(job.operands) > 3  # with so many to gather, the kernel would be bound by that
     weighted = any(operand.role == "weight" for operand in job.operands)
     for operand, own in zip(job.operands, job.axes, strict=True):
         if operand.role != "out":
-            reads.append(Read(operand.role, operand.dtype, _way_to_read(operand, own, width)))
+            reads.append(
+                Read(operand.role, operand.dtype, _way_to_read(operand, own, width, pairs))
+            )
             axes.append(padded(own, _USUAL_RANKS.get(operand.role, 1) if weighted else 1))
         # Blocks that need the same stretch of a large incoming gradient run at the same time, so
         # that it comes from memory once and not once for every position of the reduced axis.
@@ -61,10 +64,10 @@ def plan(job: Elementwise) -> Launch:
     return Launch(variant, job.operands, (sheets * sheet_blocks, 1), (FEW_THREADS, 1), 0, arguments)
 
 
-def _way_to_read(operand: Operand, axes: tuple[Axis, ...], width: int) -> str:
+def _way_to_read(operand: Operand, axes: tuple[Axis, ...], width: int, pairs: bool) -> str:
     first, *others = axes
     if others and first.size % width:  # a packet may straddle two rows
-        return "gather"
+        return "pair" if pairs and first.strides == (0,) and first.size > width else "gather"
     return way_to_read(operand, width, first.strides[0], [axis.strides[0] for axis in others])
 
 

@@ -21,6 +21,7 @@ from ..plan import Launch
 from . import toolkit
 from .parameters import parameter_types
 
+_MOST_REGISTERS = 128  # for each thread, or a block of 512 would not fit
 PlainKernel = Callable[[], Any]  # defines `gelu_sum_kernel`, which imports Numba, and returns it
 
 
@@ -78,16 +79,27 @@ def ptx(launch: Launch, capability: tuple[int, int], plain: PlainKernel) -> str:
 
 
 def assemble(text: str, capability: tuple[int, int]) -> bytes:
+    target = "-arch=sm_{}{}".format(*capability)
+    code, log = _link(text, [target, "-verbose"])
+    # Only then, because ptxas takes any limit as leave to use more registers than it would.
+    if any(int(used) > _MOST_REGISTERS for used in re.findall(r"(\d+) registers", log)):
+        code, _ = _link(text, [target, f"-maxrregcount={_MOST_REGISTERS}"])
+    return code
+
+
+def _link(text: str, options: list[str]) -> tuple[bytes, str]:
     from cuda.bindings import nvjitlink
 
-    linker = nvjitlink.create(1, ["-arch=sm_{}{}".format(*capability)])
+    linker = nvjitlink.create(len(options), options)
     try:
         source = text.encode()
         nvjitlink.add_data(linker, nvjitlink.InputType.PTX, source, len(source), "kernel")
         nvjitlink.complete(linker)
         code = bytearray(nvjitlink.get_linked_cubin_size(linker))
         nvjitlink.get_linked_cubin(linker, code)
-        return bytes(code)
+        log = bytearray(nvjitlink.get_info_log_size(linker))
+        nvjitlink.get_info_log(linker, log)
+        return bytes(code), log.decode(errors="replace")
     finally:
         nvjitlink.destroy(linker)
 

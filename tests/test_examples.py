@@ -1,0 +1,19 @@
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+@pytest.mark.parametrize("name", ["neighbour_sum", "masked_mean", "conv_pool"])
+def test_an_example_checks_itself_and_reports(device, name, monkeypatch, capsys):
+    # Inductor takes a minute over each of them on a CPU.
+    flags = ["--device", device, "--batch", "1"] + ["--no-compile"] * (device == "cpu")
+    monkeypatch.setattr(sys, "argv", [name, *flags])
+    monkeypatch.syspath_prepend(EXAMPLES)
+    runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert "match the plain model" in printed
+    assert printed.count("peak memory") == (2 if device == "cpu" else 4)
