@@ -261,3 +261,12 @@ def gradient(incoming, x, dim, mean=False, form="none", of="x", **others):
     request = arguments.request(x.dim(), dim, False, mean, form)
     jobs_of = functools.partial(passes.backward, of=of)
     return out, _emulate(jobs_of, request, x=x, out=out, incoming=incoming, **others)
+
+
+def gradient_pair(incoming, x, dim, mean, of, **others):
+    """The gradient of an operand, x's, and the launches that made both."""
+    out, of_x = (torch.full_like(tensor, torch.nan) for tensor in (others[of], x))
+    request = arguments.request(x.dim(), dim, False, mean, "none")
+    jobs_of = functools.partial(passes.backward, of=of, fuses=plan.fuses)
+    tensors = {"x": x, "out": out, "incoming": incoming, **others, "gradient": of_x}
+    return out, of_x, _emulate(jobs_of, request, **tensors)

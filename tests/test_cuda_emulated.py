@@ -150,3 +150,24 @@ def test_packets_that_straddle_two_rows(weight_dtype):
     gradient, (launch,) = emulator.gradient(incoming, x, 2, **others)
     assert [read.way for read in launch.variant.reads] == ["wide", "pair", "pair", "pair"]
     assert_right_gradient(gradient, x, incoming, 2, **others)
+
+
+@pytest.mark.parametrize("of", ["weight", "bias", "bias alone"])
+@pytest.mark.parametrize(
+    ("family", "shape", "operand_shape"),
+    [
+        ("columns", (3, 9, 16), (16,)),
+        ("rows", (3, 5, 64), (3, 5, 1)),
+        ("ragged", (1, 3, 259), (3, 1)),
+    ],
+)
+@planned_as_large()
+def test_x_is_read_once_for_its_gradient_and_an_operands(family, shape, operand_shape, of):
+    x, bias = torch.randn(shape).bfloat16(), torch.randn(operand_shape)
+    weight = None if of == "bias alone" else weights(operand_shape, torch.float32, "cpu")
+    incoming, of, others = x.sum(2), of.split()[0], {"weight": weight, "bias": bias}
+    mean = family == "columns" or weight is None
+    gradient, of_x, launches = emulator.gradient_pair(incoming, x, 2, mean, of, **others)
+    assert [one.variant.family for one in launches if "gradient" in str(one.operands)] == [family]
+    assert_right_gradient(gradient, x, incoming, 2, mean=mean, of=of, **others)
+    assert_right_gradient(of_x, x, incoming, 2, mean=mean, **others)

@@ -198,8 +198,8 @@ def test_a_weight_on_a_stream_of_its_own(cupy):
     a, weight = cupy.array(A, "float32"), cupy.zeros(3, "float32")
     gelu_sum(a, weight=weight), weight.fill(0)
     cupy.cuda.Device().synchronize()
-    with cupy.cuda.Stream(non_blocking=True):
-        sleep_on(cupy.cuda.get_current_stream().ptr)
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        sleep_on(stream.ptr)
         weight.fill(2)
         late = Producer(weight)
     assert gelu_sum(a, weight=late).tolist() == [38, 42, 46]

@@ -61,6 +61,7 @@ CHANGES = {
 
 
 @routes
+@pytest.mark.filterwarnings("ignore:Using backward")
 @pytest.mark.parametrize("create_graph", [False, True])
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_between_forward_and_backward(device, route, change, create_graph):
@@ -72,7 +73,7 @@ def test_a_change_between_forward_and_backward(device, route, change, create_gra
         result = gelu_sum(x)
         CHANGES[change](x, incoming)
         with pytest.raises(ValueError, match=r"^(x|incoming) must have"):
-            torch.autograd.grad(result, x, incoming, create_graph=create_graph)
+            result.backward(incoming, create_graph=create_graph)
 
 
 def test_the_backward_operator_checks_again(a):

@@ -105,6 +105,7 @@ def test_opcheck(device, absent):
     reports = [
         torch.library.opcheck(operators.gelu_reduce_weighted, (x, *options, x.dtype, *others)),
         torch.library.opcheck(operators.gelu_reduce_weighted_backward, backward),
+        torch.library.opcheck(operators.gelu_reduce_weighted_backward_pair, backward),
     ]
     assert {outcome for report in reports for outcome in report.values()} == {"SUCCESS"}
 
@@ -169,14 +170,15 @@ def test_only_the_gradients_asked_for_are_computed(device):
 
     class Log(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            if function is operators.gelu_reduce_weighted_backward:
-                seen.append(args[-1])
+            if function in operators.BACKWARD:
+                seen.append((args[-1], operators.is_pair(function)))
             return function(*args, **(kwargs or {}))
 
     x, weight, bias = inputs(device)
     with Log():
         our_mean(x, weight, bias.requires_grad_()).sum().backward()
-    assert seen == ["bias"]
+        our_mean(x.requires_grad_(), weight.requires_grad_(), bias).sum().backward()
+    assert seen == [("bias", False), ("bias", True), ("weight", False)]
 
 
 def test_an_operand_that_is_a_subclass_or_a_negated_view(a):

@@ -30,8 +30,9 @@ class Term(NamedTuple):
 class Reduction(NamedTuple):
     """out[kept] = repeats * sum(term[kept, reduced]) / divisor.
 
-    Both groups hold at least one axis, in x's memory order, and no stride of x is negative. A last
-    operand in the role "divisor" is no part of the term: it divides each sum as well.
+    Both groups hold at least one axis, in x's memory order, and no stride of x is negative. Two
+    roles are no part of the term. A last operand "divisor" divides each sum as well. An operand
+    "gradient", laid out as x is, is written: it gets x's gradient on the way.
     """
 
     operands: tuple[Operand, ...]
@@ -40,6 +41,7 @@ class Reduction(NamedTuple):
     reduced: tuple[Axis, ...]
     repeats: int = 1
     divisor: int = 1
+    scale: float = 1.0  # of each term, in a job with a "gradient"
 
 
 class Elementwise(NamedTuple):
@@ -162,6 +164,7 @@ def split(job: Reduction, parts: int) -> tuple[Reduction, Reduction]:
         job.term,
         tuple(into_partials),
         tuple([Axis(size, strides[:end]) for size, strides in job.reduced]),
+        scale=job.scale,
     )
     operands = Operand("x", PARTIALS, dtype), job.operands[OUT], *job.operands[end:]
     second = Reduction(

@@ -13,11 +13,11 @@ weight's gradient takes the mean itself, the *centre*, from gelu(z).
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from . import jobs
-from .jobs import Job, Term
+from .jobs import Job, Reduction, Term
 from .operands import View, result_shape
 from .scratch import Roles, Scratch, Shape
 
@@ -40,7 +40,7 @@ def forward(views: Mapping[str, View], request: Request) -> list[Job]:
         return []
     roles = {"x": x, "out": _along_x(views["out"], request)}
     if len(views) > 2 and 0 not in x.shape:
-        roles |= _weight_and_bias(views)
+        roles |= _optional_roles(views)
         if request.divisor is None and "weight" in roles:
             scratch = Scratch(x)
             mean = functools.partial(_weighted_mean, request=request, scratch=scratch)
@@ -50,15 +50,24 @@ def forward(views: Mapping[str, View], request: Request) -> list[Job]:
     ]
 
 
-def backward(views: Mapping[str, View], request: Request, of: str = "x") -> list[Job]:
-    """From those and the incoming gradient to out, the gradient `of` "x", "weight" or "bias"."""
+def backward(
+    views: Mapping[str, View],
+    request: Request,
+    of: str = "x",
+    fuses: Callable[[Reduction], bool] = lambda job: False,
+) -> list[Job]:
+    """From those and the incoming gradient to out, the gradient `of` "x", "weight" or "bias".
+
+    A further view, "gradient", gets x's as well: in the same job if the back end `fuses` that.
+    """
     x, out = views["x"], _broadcast(views["out"], len(views["x"].shape))
     if 0 in out.shape:
         return []
     if 0 in x.shape:  # a sum of no terms
         return [jobs.reduction({"x": x, "out": out}, Term("gelu", "none", x.dtype), _ones(out), 1)]
     roles = {"x": x, "out": out, "incoming": _along_x(views["incoming"], request)}
-    roles |= _weight_and_bias(views)
+    roles |= _optional_roles(views)
+    scratch = Scratch(x)
 
     def needs(part: Roles) -> list[Shape]:
         if request.divisor is not None or "weight" not in part:
@@ -66,23 +75,27 @@ def backward(views: Mapping[str, View], request: Request, of: str = "x") -> list
         centres = [_collapsed(part["x"].shape, request.dims)] if of == "weight" else []
         return [_totals_shape(part, request), *centres]
 
-    def gradient(part: Roles) -> list[Job]:
-        planned: list[Job] = []
-        divisor = request.divisor
-        if needs(part):
-            planned, part = _with_totals(part, request, of == "weight", scratch)
-            divisor = 1
-        elif divisor is None:
-            divisor = math.prod([x.shape[d] for d in request.dims])
-        if of == "weight":
-            part = {role: view for role, view in part.items() if role != "weight"}
+    def gradient(part: Roles, of: str, divisor: int) -> list[Job]:
         term = Term("gelu" if of == "weight" else "slope", request.form, x.dtype)
-        if of == "x" and part["out"] is out:  # a slice of it is not dense
-            return [*planned, jobs.elementwise(part, term, 1 / max(divisor, 1))]
-        return planned + _sum_into_out(part, term, request, divisor, scratch)
+        if "gradient" in part:
+            used, fused = scratch.used, _sum_into_out(part, term, request, 1, scratch)
+            if _alike(part["gradient"], part["x"]) and fuses(fused[0]):
+                return [fused[0]._replace(scale=1 / divisor), *fused[1:]]
+            scratch.used, rest = used, _without(part, "gradient")
+            of_x = _without(rest, "centre") | {"out": part["gradient"]}
+            return gradient(of_x, "x", divisor) + gradient(rest, of, divisor)
+        if of == "x" and part["x"] is x:  # of a slice, it would not be dense
+            return [jobs.elementwise(part, term, 1 / divisor)]
+        part = _without(part, "weight") if of == "weight" else part
+        return [*_sum_into_out(part, term, request, divisor, scratch)]
 
-    scratch = Scratch(x)
-    return scratch.in_pieces(roles, needs, gradient)
+    def work(part: Roles) -> list[Job]:
+        if needs(part):
+            first, part = _with_totals(part, request, of == "weight", scratch)
+            return first + gradient(part, of, 1)
+        return gradient(part, of, request.divisor or math.prod([x.shape[d] for d in request.dims]))
+
+    return scratch.in_pieces(roles, needs, work)
 
 
 def _weighted_mean(roles: Roles, request: Request, scratch: Scratch) -> list[Job]:
@@ -98,7 +111,7 @@ def _with_totals(
     planned = [_add_weights(roles, added["total"], request, scratch)]
     if centred:  # computed again, since the result itself was rounded
         added["centre"] = scratch.take(_collapsed(roles["x"].shape, request.dims))
-        inputs = {role: view for role, view in roles.items() if role != "incoming"}
+        inputs = _without(roles, "incoming", "gradient")
         planned.append(_mean(inputs | {"out": added["centre"]}, added["total"], request))
     return planned, roles | added
 
@@ -121,7 +134,7 @@ def _mean(roles: Roles, totals: View, request: Request) -> Job:
 
 def _sum_into_out(
     roles: Roles, term: Term, request: Request, divisor: int, scratch: Scratch
-) -> list[Job]:
+) -> list[Reduction]:
     """Where that is cheap, first along the axes where g is constant, as the forward pass walks."""
     x, out = roles["x"], roles["out"]
     dims = _ones(out)
@@ -138,9 +151,20 @@ def _sum_into_out(
     return [jobs.reduction(roles, term, dims, divisor)]
 
 
-def _weight_and_bias(views: Mapping[str, View]) -> Roles:
+def _optional_roles(views: Mapping[str, View]) -> Roles:
     rank = len(views["x"].shape)
-    return {role: _broadcast(views[role], rank) for role in ("weight", "bias") if role in views}
+    roles = ("weight", "bias", "gradient")
+    return {role: _broadcast(views[role], rank) for role in roles if role in views}
+
+
+def _without(roles: Roles, *unwanted: str) -> Roles:
+    return {role: view for role, view in roles.items() if role not in unwanted}
+
+
+def _alike(a: View, b: View) -> bool:
+    return a.phase == b.phase and all(
+        a.strides[d] == b.strides[d] for d, n in enumerate(a.shape) if n > 1
+    )
 
 
 def _broadcast(view: View, rank: int) -> View:

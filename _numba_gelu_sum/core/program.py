@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from .jobs import PARTIALS, SCRATCH, Job, scratch_end
+from .jobs import PARTIALS, SCRATCH, Job, Reduction, scratch_end
 from .operands import PACKET, Operand, ceil_div
 
 Launcher = Callable[
@@ -31,6 +31,9 @@ class Launch(Protocol):
 class Backend(Protocol):
     def plan(self, job: Job) -> Sequence[Launch]:
         """One launch, or two for a split reduction. Pure: it compiles and runs nothing."""
+
+    def fuses(self, job: Reduction) -> bool:
+        """Whether it takes this job, which has a "gradient", rather than one for each result."""
 
     def load(self, launch: Any) -> Launcher:
         """The launcher, which takes the address of each operand. This may have to compile."""

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 
 from . import jobs
-from .jobs import SCRATCH, Job, Term
+from .jobs import SCRATCH, Job, Reduction, Term
 from .operands import ITEMSIZE, PACKET, View, accumulator, ceil_div, dense_strides
 
 Roles = dict[str, View]
@@ -32,7 +32,7 @@ class Scratch:
         self.used += ceil_div(self.bytes_for(shape), PACKET) * PACKET
         return View(SCRATCH, self.dtype, shape, strides, 0, start)
 
-    def add_up(self, partial: View, out: View, divisor: int = 1) -> Job:
+    def add_up(self, partial: View, out: View, divisor: int = 1) -> Reduction:
         """Sum `partial` along the axes where `out` is constant."""
         dims = [d for d, size in enumerate(out.shape) if size == 1]
         term = Term("identity", "none", self.dtype)

@@ -12,6 +12,7 @@ import numpy as np
 
 from ..core.jobs import OUT
 from ..core.operands import ITEMSIZE
+from ..numerics import terms
 from ..numerics.arithmetic import WORD, Arithmetic, Function, bitcast
 from . import operands
 from .intrinsics import address_of, fetch_add, interleaved, pointer_to, record_at, stack_buffer
@@ -91,7 +92,7 @@ def reduce(variant: Variant) -> Function:
     real, jit, locate = arithmetic.real, arithmetic.jit, _locator(arrays, arithmetic)
     elements, carry = operands.elements(variant, arithmetic), arithmetic.carry()
     add, wanted = (
-        operands.adder(variant, elements, arithmetic),
+        terms.adder(variant.term, elements, arithmetic),
         operands.any_weight(elements, arithmetic),
     )
     fetch_weight, fetch_rest, fetch_divisor = (
@@ -192,7 +193,7 @@ def backward(variant: Variant) -> Function:
     decode = arithmetic.decoder("float64")
     elements["scale"] = arithmetic.jit(lambda place, i: decode(place[arrays]))
     add, wanted = (
-        operands.adder(variant, elements, arithmetic),
+        terms.adder(variant.term, elements, arithmetic),
         operands.any_weight(elements, arithmetic),
     )
     fetch_weight, fetch_rest = (

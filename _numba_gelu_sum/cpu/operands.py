@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..core.operands import ITEMSIZE
-from ..numerics import terms
 from ..numerics.arithmetic import WORD, Arithmetic, Function
 from .intrinsics import pointer_to
 from .plan import LANES, Variant
@@ -28,10 +27,6 @@ def elements(variant: Variant, arithmetic: Arithmetic) -> dict[str, Function]:
 def _element(k: int, dtype: str, arithmetic: Arithmetic) -> Function:
     at, decode = pointer_to(WORD[dtype]), arithmetic.decoder(dtype)
     return arithmetic.jit(lambda place, i: decode(at(place[k])[i]))
-
-
-def adder(variant: Variant, known: Mapping[str, Function], arithmetic: Arithmetic) -> Function:
-    return terms.adder(terms.function(variant.term, arithmetic), known, arithmetic)
 
 
 def for_each(

@@ -10,7 +10,7 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from ..core.jobs import OUT, Job
+from ..core.jobs import OUT, Job, Reduction
 from ..core.program import Launcher
 from . import compiler
 from .plan import Launch, plan
@@ -71,6 +71,9 @@ class Cpu:
 
     def plan(self, job: Job) -> tuple[Launch, ...]:
         return plan(job)
+
+    def fuses(self, job: Reduction) -> bool:
+        return False
 
     def load(self, launch: Launch) -> Launcher:
         kernel, arguments = compiler.load(launch.variant), launch.packed()

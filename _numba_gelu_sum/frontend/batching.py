@@ -1,5 +1,6 @@
 """vmap's rules for the operators: a batch is one more kept axis. Importing this registers them."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,14 +43,16 @@ def _forward(info: Any, batch_dims: Any, *args: Any) -> tuple[Tensor, int]:
     return operators.forward(x, weight, bias, request, dtype), 0
 
 
-def _backward(info: Any, batch_dims: Any, *args: Any) -> tuple[Tensor, int]:
+def _backward(pair: bool, info: Any, batch_dims: Any, *args: Any) -> tuple[Any, int]:
     given, options, of = operators.backward_arguments(*_batch_first(info, batch_dims, args))
     x, weight, bias, request = _aligned(given, options)
-    gradient = operators.backward(given["incoming"], x, weight, bias, request, of)
-    return gradient.reshape(given[of].shape), 0
+    gradients = operators.backward(given["incoming"], x, weight, bias, request, of, pair)
+    named = zip((of, "x"), gradients, strict=False)
+    return operators.as_returned([one.reshape(given[name].shape) for name, one in named]), 0
 
 
 for _operator in operators.FORWARD:
     torch.library.register_vmap(_operator, _forward, lib=operators.library)
 for _operator in operators.BACKWARD:
-    torch.library.register_vmap(_operator, _backward, lib=operators.library)
+    _rule = functools.partial(_backward, operators.is_pair(_operator))
+    torch.library.register_vmap(_operator, _rule, lib=operators.library)

@@ -83,5 +83,5 @@ def _backward(*args: Any) -> list[Any]:
 
 for _operator in operators.FORWARD:
     register_sharding(_operator)(_forward)
-for _operator in operators.BACKWARD:
+for _operator in operators.BACKWARD[:2]:
     register_sharding(_operator)(_backward)

@@ -32,24 +32,32 @@ def describe_array(array: Any, interface: Mapping[str, Any], argument: str) -> t
     """`interface` is its `__cuda_array_interface__` or NumPy's `__array_interface__`."""
     if interface.get("mask") is not None or isinstance(array, np.ma.MaskedArray):
         raise TypeError(f"{argument} must be a dense array, got a masked one")
-    typestr, shape = interface["typestr"], tuple(map(int, interface["shape"]))
+    typestr, address = interface["typestr"], int(interface["data"][0] or 0)
     # bfloat16 has no type string of its own: it goes as two opaque bytes.
     if typestr[1:] == "V2" and str(getattr(array, "dtype", "")).endswith("bfloat16"):
-        dtype = "bfloat16"
-    else:
-        dtype = _dtype_name(typestr, argument)
+        typestr = "bfloat16"
     # Numba exports a broadcast array as if it were contiguous.
     strides = array.strides if is_numba_array(array) else interface.get("strides")
-    if (strides and len(strides) != len(shape)) or (shape and min(shape) < 0):
+    layout = tuple(interface["shape"]), tuple(strides or ())
+    view = _array_view(argument, typestr, *layout, address and PACKET + address % PACKET)
+    return address if 0 not in view.shape else 0, view
+
+
+@functools.lru_cache(256)
+def _array_view(
+    argument: str, typestr: str, shape: tuple[int, ...], strides: tuple[int, ...], address: int
+) -> View:
+    """`address` need only be null or aligned as the real one is, so that calls share a result."""
+    dtype = typestr if typestr == "bfloat16" else _dtype_name(typestr, argument)
+    if (strides and len(strides) != len(shape)) or min(shape, default=0) < 0:
         raise ValueError(f"{argument} must have a stride for each size, got {strides} for {shape}")
-    return _describe(argument, dtype, int(interface["data"][0] or 0), shape, strides)
+    return _describe(argument, dtype, address, tuple(map(int, shape)), strides)[1]
 
 
 def is_numba_array(array: Any) -> bool:
     return getattr(array, "__cuda_ndarray__", False)
 
 
-@functools.cache
 def _dtype_name(typestr: str, argument: str) -> str:
     dtype = np.dtype(typestr)
     name = dtype_name(dtype, f"{argument}'s dtype")
@@ -71,6 +79,6 @@ def _describe(
     if address % size or (given and any(s % size and shape[d] > 1 for d, s in enumerate(strides))):
         raise ValueError(
             f"{argument}'s elements must be aligned to {size} bytes, "
-            f"got address {address:#x} and strides {strides}"
+            f"got an address of {address % PACKET} modulo {PACKET} and strides {strides}"
         )
     return address, View(argument, dtype, shape, strides, address % PACKET)

@@ -5,6 +5,7 @@ sum and None for a mean; a shard of a mean is given the count of the whole. Each
 appends to the arguments of the plain one, so one function serves both.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -28,17 +29,19 @@ _WEIGHTED = "Tensor? weight, Tensor? bias"
 library = torch.library.Library("numba_gelu_sum", "DEF")
 
 
-def _define(name: str, parameters: str) -> Any:
-    library.define(f"{name}({parameters}) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
+def _define(name: str, parameters: str, results: str = "Tensor") -> Any:
+    library.define(f"{name}({parameters}) -> {results}", tags=(torch.Tag.pt2_compliant_tag,))
     return getattr(torch.ops.numba_gelu_sum, name).default
 
 
 gelu_reduce = _define("gelu_reduce", _FORWARD)
 gelu_reduce_backward = _define("gelu_reduce_backward", _BACKWARD)
 gelu_reduce_weighted = _define("gelu_reduce_weighted", f"{_FORWARD}, {_WEIGHTED}")
-# Gives the gradient `of` "x", "weight" or "bias".
-gelu_reduce_weighted_backward = _define(
-    "gelu_reduce_weighted_backward", f"{_BACKWARD}, {_WEIGHTED}, str of"
+# These give the gradient `of` "x", "weight" or "bias". The pair adds x's, for one read of x.
+_OF = f"{_BACKWARD}, {_WEIGHTED}, str of"
+gelu_reduce_weighted_backward = _define("gelu_reduce_weighted_backward", _OF)
+gelu_reduce_weighted_backward_pair = _define(
+    "gelu_reduce_weighted_backward_pair", _OF, "(Tensor, Tensor)"
 )
 
 
@@ -49,11 +52,19 @@ def forward(x: Tensor, weight: Maybe, bias: Maybe, request: Request, dtype: torc
 
 
 def backward(
-    incoming: Tensor, x: Tensor, weight: Maybe, bias: Maybe, request: Request, of: str
-) -> Tensor:
+    incoming: Tensor, x: Tensor, weight: Maybe, bias: Maybe, request: Request, of: str, pair: bool
+) -> Sequence[Tensor]:
+    """The gradient `of` one input and, for a `pair`, then x's."""
     if weight is None and bias is None:
-        return gelu_reduce_backward(incoming, x, *_options(request))
-    return gelu_reduce_weighted_backward(incoming, x, *_options(request), weight, bias, of)
+        return [gelu_reduce_backward(incoming, x, *_options(request))]
+    args = incoming, x, *_options(request), weight, bias
+    if pair and not hasattr(x, "device_mesh"):  # DTensor has no rules for that operator
+        return gelu_reduce_weighted_backward_pair(*args, of)
+    return [gelu_reduce_weighted_backward(*args, name) for name in _names(of, pair)]
+
+
+def _names(of: str, pair: bool) -> tuple[str, ...]:
+    return (of, "x") if pair else (of,)
 
 
 class GeluReduce(torch.autograd.Function):
@@ -74,14 +85,18 @@ class GeluReduce(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, incoming: Tensor) -> tuple[Maybe, Maybe, Maybe, None]:
         route = backward if is_dynamo_compiling() or is_grad_enabled() else _eager_backward
-        (x, weight, bias), needed = ctx.saved_tensors, ctx.needs_input_grad
-        given = incoming, x, weight, bias, ctx.request
-        return (
-            route(*given, "x") if needed[0] else None,
-            route(*given, "weight") if needed[1] else None,
-            route(*given, "bias") if needed[2] else None,
-            None,
+        (x, weight, bias), (for_x, for_weight, for_bias, _) = (
+            ctx.saved_tensors,
+            ctx.needs_input_grad,
         )
+        given = incoming, x, weight, bias, ctx.request
+        gradients: dict[str, Tensor] = {}
+        # x's gradient goes with the bias's if it can, since they have the same terms.
+        for of, needed in (("bias", for_bias), ("weight", for_weight), ("x", for_x)):
+            if needed and of not in gradients:
+                pair = for_x and of != "x" and "x" not in gradients
+                gradients.update(zip((of, "x"), route(*given, of, pair)))  # noqa: B905
+        return gradients.get("x"), gradients.get("weight"), gradients.get("bias"), None
 
 
 record = torch_internals.apply(GeluReduce)
@@ -89,28 +104,32 @@ record = torch_internals.apply(GeluReduce)
 
 @entry_point
 def _eager_backward(
-    incoming: Tensor, x: Tensor, weight: Maybe, bias: Maybe, request: Request, of: str
-) -> Tensor:
+    incoming: Tensor, x: Tensor, weight: Maybe, bias: Maybe, request: Request, of: str, pair: bool
+) -> Sequence[Tensor]:
     if type(x) in tensors.PLAIN and not intercepted_in_python():
         given = present(x, None, weight, bias)
         given["incoming"] = incoming
-        question = "backward", request, of, weight is None, bias is None
+        question = "backward", request, of, pair, weight is None, bias is None
         call = tensors.recall(question, (*given.values(),))
         if call or tensors.can_launch_directly(given.values()):
-            return _launch_backward(question, call, given, request, of)
-    return backward(incoming, x, weight, bias, request, of)
+            return _launch_backward(question, call, given, request, of, pair)
+    return backward(incoming, x, weight, bias, request, of, pair)
 
 
 def _launch_backward(
-    question: Any, call: Any, given: Mapping[str, Tensor], request: Request, of: str
-) -> Tensor:
+    question: Any, call: Any, given: Mapping[str, Tensor], request: Request, of: str, pair: bool
+) -> list[Tensor]:
     if not call:
         request = _checked_backward(given, _options(request), of)
-    gradient = torch.empty_like(given[of])
-    plan, addresses = call or tensors.plan_backward(question, given, request, of, gradient)
-    addresses.insert(OUT, gradient.data_ptr())
+    gradients = [torch.empty_like(given[of])]
+    if pair:
+        gradients.append(torch.empty_like(given["x"]))
+    plan, addresses = call or tensors.plan_backward(question, given, request, of, gradients)
+    addresses.insert(OUT, gradients[0].data_ptr())
+    if pair:
+        addresses.append(gradients[1].data_ptr())
     plan.run(addresses)
-    return gradient
+    return gradients
 
 
 def _options(request: Request) -> tuple[Any, ...]:
@@ -183,10 +202,17 @@ def _forward_kernel(given: Mapping[str, Tensor], options: Any, dtype: torch.dtyp
     return call[0].run(call[1])
 
 
-def _backward_kernel(given: Mapping[str, Tensor], options: Any, of: str) -> Tensor:
-    question, (divisor, dim, keepdim, form) = (options, of, *given), options
-    call = tensors.recall(question, (*given.values(),))
-    return _launch_backward(question, call, given, Request(dim, keepdim, divisor, form), of)
+def _backward_kernel(given: Mapping[str, Tensor], options: Any, of: str, pair: bool) -> Any:
+    question, (divisor, dim, keepdim, form) = (options, of, pair, *given), options
+    call, request = (
+        tensors.recall(question, (*given.values(),)),
+        Request(dim, keepdim, divisor, form),
+    )
+    return as_returned(_launch_backward(question, call, given, request, of, pair))
+
+
+def as_returned(gradients: Sequence[Tensor]) -> Any:
+    return tuple(gradients) if len(gradients) > 1 else gradients[0]
 
 
 def _forward_fake(given: Mapping[str, Tensor], options: Any, dtype: torch.dtype) -> Tensor:
@@ -194,8 +220,8 @@ def _forward_fake(given: Mapping[str, Tensor], options: Any, dtype: torch.dtype)
     return x.new_empty(result_shape(x.shape, request.dims, request.keepdim), dtype=dtype)
 
 
-def _backward_fake(given: Mapping[str, Tensor], options: Any, of: str) -> Tensor:
-    return torch.empty_like(given[of])
+def _backward_fake(given: Mapping[str, Tensor], options: Any, of: str, pair: bool) -> Any:
+    return as_returned([torch.empty_like(given[name]) for name in _names(of, pair)])
 
 
 def _needs_unfused(given: Mapping[str, Tensor], direct: bool) -> bool:
@@ -247,26 +273,34 @@ def _forward_autograd(operator: Any, keys: Any, args: Sequence[Any]) -> Any:
 
 
 def _backward_autograd(operator: Any, keys: Any, args: Sequence[Any]) -> Any:
-    given, options, of = backward_arguments(*args)
+    (given, options, of), pair = backward_arguments(*args), is_pair(operator)
     direct = tensors.can_launch_directly(given.values())
     if _is_recorded(given) or _needs_unfused(given, direct):
         request = _checked_backward(given, options, of)
         _check_memory(given)
-        return unfused.backward(given["incoming"], *inputs(given), request, of)
-    return _backward_kernel(given, options, of) if direct else _below_autograd(operator, keys, args)
+        gradient = functools.partial(unfused.backward, given["incoming"], *inputs(given), request)
+        return as_returned([gradient(name) for name in _names(of, pair)])
+    if direct:
+        return _backward_kernel(given, options, of, pair)
+    return _below_autograd(operator, keys, args)
 
 
-def _register(operator: Any, parse: Any, kernel: Any, fake: Any, autograd: Any) -> None:
+def is_pair(operator: Any) -> bool:
+    return operator is gelu_reduce_weighted_backward_pair
+
+
+def _register(operator: Any, parse: Any, kernel: Any, fake: Any, autograd: Any, *more: Any) -> None:
     for device in ("CPU", "CUDA"):
-        library.impl(operator, entry_point(lambda *args: kernel(*parse(*args))), device)
+        library.impl(operator, entry_point(lambda *args: kernel(*parse(*args), *more)), device)
     with_keys = entry_point(lambda keys, *args: autograd(operator, keys, args))
     library.impl(operator, with_keys, "Autograd", with_keyset=True)
-    torch.library.register_fake(operator, lambda *args: fake(*parse(*args)), lib=library)
+    torch.library.register_fake(operator, lambda *args: fake(*parse(*args), *more), lib=library)
 
 
 FORWARD = gelu_reduce, gelu_reduce_weighted
-BACKWARD = gelu_reduce_backward, gelu_reduce_weighted_backward
+BACKWARD = gelu_reduce_backward, gelu_reduce_weighted_backward, gelu_reduce_weighted_backward_pair
 for _operator in FORWARD:
     _register(_operator, forward_arguments, _forward_kernel, _forward_fake, _forward_autograd)
 for _operator in BACKWARD:
-    _register(_operator, backward_arguments, _backward_kernel, _backward_fake, _backward_autograd)
+    _functions = backward_arguments, _backward_kernel, _backward_fake, _backward_autograd
+    _register(_operator, *_functions, is_pair(_operator))

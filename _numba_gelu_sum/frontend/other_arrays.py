@@ -138,33 +138,46 @@ def _run_on_cpu(plan: ArrayPlan, arrays: list[Described], addresses: list[int], 
 
 def _run_on_gpu(plan: ArrayPlan, arrays: list[Described], addresses: list[int], out: Any) -> Any:
     """Launch on x's stream, which orders the kernel with its producer's work before and after."""
-    driver, x, (launch, scratch_bytes) = backends.cuda_driver(), arrays[0].array, plan.compiled
-    streams = [one.stream for one in arrays if one.stream] or [driver.LEGACY_STREAM]
-    stream, owners = streams[0], [one.array for one in arrays]
-
-    def new_array(shape: tuple[int, ...], dtype: str) -> int:
-        array, address, own_stream = producers.empty_like(x, shape, dtype, stream)
-        owners.append(array)
-        streams.append(own_stream)
-        return address
-
-    with backends.gpu(arrays[0].device).device:
+    x, (launch, scratch_bytes) = arrays[0], plan.compiled
+    streams, owners = [one.stream for one in arrays if one.stream], [one.array for one in arrays]
+    stream = streams[0] if streams else producers.LEGACY_STREAM
+    with backends.gpu(x.device).device:
         if out is None:
-            addresses.insert(OUT, new_array(plan.result.shape, plan.result.dtype))
-            out = owners[-1]
-        # A graph outlives this call, so it must own its scratch.
-        in_graph = scratch_bytes and driver.is_capturing(stream)
-        if in_graph:
-            addresses.append(driver.allocate(scratch_bytes, stream))
-        elif scratch_bytes:
-            addresses.append(new_array((operands.ceil_div(scratch_bytes, 4),), "float32"))
-        others = set(streams) - {stream}
-        for other in others:
-            driver.order(other, stream)
-        launch(stream, addresses)
-        if in_graph:
-            driver.free(addresses[-1], stream)
-        for other in others:
-            driver.order(stream, other)
+            out, address, own_stream = producers.empty_like(x.array, plan.result, stream)
+            addresses.insert(OUT, address)
+            streams.append(own_stream)
+            owners.append(out)
+        if not scratch_bytes and streams.count(stream) == len(streams):
+            launch(stream, addresses)
+        else:
+            _launch_with_care(plan.compiled, addresses, stream, set(streams), owners)
         producers.keep_alive(owners, stream)
     return out
+
+
+def _launch_with_care(
+    compiled: program.Program,
+    addresses: list[int],
+    stream: int,
+    streams: set[int],
+    owners: list[Any],
+) -> None:
+    """With scratch, which is added to `owners`, and in order with the other arrays' `streams`."""
+    driver, (launch, scratch_bytes) = backends.cuda_driver(), compiled
+    # A graph outlives this call, so it must own its scratch.
+    in_graph = scratch_bytes and driver.is_capturing(stream)
+    if in_graph:
+        addresses.append(driver.allocate(scratch_bytes, stream))
+    elif scratch_bytes:
+        words = operands.dense_view("scratch", "float32", (operands.ceil_div(scratch_bytes, 4),))
+        scratch, address, own_stream = producers.empty_like(owners[0], words, stream)
+        addresses.append(address)
+        streams.add(own_stream)
+        owners.append(scratch)
+    for other in streams:
+        driver.order(other, stream)
+    launch(stream, addresses)
+    if in_graph:
+        driver.free(addresses[-1], stream)
+    for other in streams:
+        driver.order(stream, other)

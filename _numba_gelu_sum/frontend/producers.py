@@ -1,15 +1,17 @@
 """What the interface leaves unsaid about CuPy, Numba and other producers of GPU arrays."""
 
+import functools
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from ..core.operands import View
 from . import backends
 from .interfaces import is_numba_array
 
-_LEGACY_STREAM = 1  # as the interface names it
+LEGACY_STREAM = 1  # as the interface names it
 
 
 def stream_of(array: Any, interface: Mapping[str, Any], argument: str) -> int | None:
@@ -17,16 +19,16 @@ def stream_of(array: Any, interface: Mapping[str, Any], argument: str) -> int | 
     if stream != 0:
         return stream
     if is_numba_array(array):  # the specification forbids 0, but Numba's can mean only this
-        return _LEGACY_STREAM
+        return LEGACY_STREAM
     raise ValueError(
         f"{argument}'s interface must name a stream by None, 1, 2 or its handle, got 0"
     )
 
 
 def device_of(array: Any, address: int, argument: str) -> int:
+    if _is_cupy(array) and (known := array.data.device_id) >= 0:
+        return int(known)
     driver = backends.cuda_driver()
-    if _is_cupy(array) and array.data.device_id >= 0:
-        return int(array.data.device_id)
     index: int | None = driver.owner(address) if address else driver.current_index()
     if index is None:
         raise ValueError(f"{argument} must be in a GPU's memory, got address {address:#x}")
@@ -38,18 +40,18 @@ def await_gpu(array: Any) -> None:
     # A view of one has no interface of its own.
     while isinstance(array, np.ndarray):
         if interface := getattr(array, "__cuda_array_interface__", None):
-            stream = stream_of(array, interface, "x") or _LEGACY_STREAM
+            stream = stream_of(array, interface, "x") or LEGACY_STREAM
             with backends.gpu(device_of(array, interface["data"][0], "x")).device:
                 backends.cuda_driver().await_stream(stream)
             return
         array = array.base
 
 
-def empty_like(x: Any, shape: tuple[int, ...], dtype: str, stream: int) -> tuple[Any, int, int]:
+def empty_like(x: Any, view: View, stream: int) -> tuple[Any, int, int]:
     """A new array of the kind that x gives, its address, and the stream that it belongs to."""
     if _is_cupy(x):
         cupy = sys.modules["cupy"]
-        array = cupy.ndarray(shape, numpy_dtype(dtype))
+        array = cupy.ndarray(view.shape, numpy_dtype(view.dtype))
         return array, array.data.ptr, cupy.cuda.get_current_stream().ptr or stream
     from ..cuda.runtime import compiler
 
@@ -58,8 +60,8 @@ def empty_like(x: Any, shape: tuple[int, ...], dtype: str, stream: int) -> tuple
 
     # An unknown producer's stream may be destroyed before the result is read.
     own = (x.stream if is_numba_array(x) else 0) or cuda.legacy_default_stream()
-    array = cuda.device_array(shape, numpy_dtype(dtype), stream=own)
-    return array, array.__cuda_array_interface__["data"][0], int(own) or _LEGACY_STREAM
+    array = cuda.device_array(view.shape, numpy_dtype(view.dtype), stream=own)
+    return array, array.__cuda_array_interface__["data"][0], int(own) or LEGACY_STREAM
 
 
 def keep_alive(arrays: Sequence[Any], stream: int) -> None:
@@ -70,6 +72,7 @@ def keep_alive(arrays: Sequence[Any], stream: int) -> None:
         lifetimes.hold(stream, arrays)
 
 
+@functools.cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
     try:
         return np.dtype(name)

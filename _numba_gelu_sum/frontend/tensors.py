@@ -143,12 +143,23 @@ def plan_forward(
 
 
 def plan_backward(
-    question: Hashable, tensors: Mapping[str, Tensor], request: Request, of: str, gradient: Tensor
+    question: Hashable,
+    tensors: Mapping[str, Tensor],
+    request: Request,
+    of: str,
+    gradients: Sequence[Tensor],
 ) -> Call:
-    """The plan runs on the addresses with that of a tensor like `gradient` inserted at OUT."""
+    """For the gradient `of` one input, and perhaps then x's.
+
+    A call inserts the address of the first at OUT, and appends that of the second.
+    """
     addresses, views, memory = _describe(tensors)
-    views = {"x": views["x"], "out": interfaces.describe_by_strides(gradient, "out")[1]} | views
-    plan = _plan(passes.backward(views, request, of), views, request, gradient.get_device())
+    for name, gradient in zip(("out", "gradient"), gradients, strict=False):
+        views[name] = interfaces.describe_by_strides(gradient, name)[1]
+    device = gradients[0].get_device()
+    jobs = passes.backward(views, request, of, backends.backend(device).fuses)
+    x, *inputs = tensors
+    plan = _plan(jobs, [x, "out", *inputs, *["gradient"][: len(gradients) - 1]], request, device)
     return _remembered(question, plan, tensors.values(), memory), addresses
 
 

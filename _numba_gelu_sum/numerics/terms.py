@@ -16,20 +16,21 @@ from .arithmetic import Arithmetic, Function
 
 
 @functools.cache
-def function(term: Term, arithmetic: Arithmetic) -> Function:
+def _function(term: Term, arithmetic: Arithmetic) -> Function:
     if term.function == "identity":
         return arithmetic.jit(lambda x: x)
     return (gelu.slope if term.function == "slope" else gelu.value)(term.form, arithmetic)
 
 
 def adder(
-    apply: Function, elements: Mapping[str, Function], arithmetic: Arithmetic, zeros: bool = True
+    term: Term, elements: Mapping[str, Function], arithmetic: Arithmetic, zeros: bool = True
 ) -> Function:
-    """add(total, place, j) -> total + the term. `apply` comes from `function`.
+    """add(total, place, j) -> total + the term.
 
     `elements` has one for each role. Without `zeros`, the kernel itself skips every zero weight.
     """
-    value, factor = _value(apply, elements, arithmetic), _factor(elements, arithmetic)
+    value = _value(_function(term, arithmetic), elements, arithmetic)
+    factor = _factor(elements, arithmetic)
     if factor is None:
         return arithmetic.jit(lambda total, place, j: total + value(place, j))
     if not (zeros and "weight" in elements):
@@ -58,7 +59,7 @@ def _factor(elements: Mapping[str, Function], arithmetic: Arithmetic) -> Functio
     def product(first: Function, second: Function) -> Function:
         return arithmetic.jit(lambda place, j: first(place, j) * second(place, j))
 
-    factors = [elements[role] for role in ("weight", "incoming", "scale") if role in elements]
+    factors = [elements[role] for role in ("weight", "scale", "incoming") if role in elements]
     if total := elements.get("total"):  # first, since weight / total is modest whatever they are
         reciprocal = arithmetic.reciprocal()
         factors.insert(0, arithmetic.jit(lambda place, j: reciprocal(total(place, j))))

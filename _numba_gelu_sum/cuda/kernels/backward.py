@@ -10,7 +10,6 @@ from numba import cuda
 
 from ...core.jobs import OUT, X
 from ...core.operands import ITEMSIZE
-from ...numerics import terms
 from ...numerics.arithmetic import Function
 from ..plan import Read, Variant
 from . import blocks, intrinsics
@@ -40,18 +39,15 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
 
         return jit(left)
 
-    apply = terms.function(variant.term, arithmetic)
-    constants = {"scale": jit(lambda place, j: place[4][1].scale)}
-    operands = Operands(variant.reads, width, addressing, apply, arithmetic, constants, left_in_row)
-    add_element = one_at_a_time(variant.reads, addressing, apply, arithmetic, constants)
-    wanted, add, weighted = operands.wanted, operands.add, operands.weighted
-    load_weight, load_rest, batch_words = (
-        operands.load_weight,
-        operands.load_rest,
-        depth * operands.words,
+    operands = Operands(
+        variant.reads, width, addressing, variant.term, arithmetic, True, left_in_row
     )
-    write, write_one = (blocks.writer(variant.target, w, arithmetic) for w in (width, 1))
-    nothing = real(0.0 if weighted else -0.0)  # adding -0.0 is no instruction
+    add_element = one_at_a_time(variant.reads, addressing, variant.term, arithmetic, scaled=True)
+    wanted, weighted, load_rest = operands.wanted, operands.weight_words > 0, operands.load_rest
+    target = jit(lambda where, j: where[0][OUT] + where[2] * size)
+    store = operands.storer(variant.target, width, target, operands.add)
+    store_zeros = operands.storer(variant.target, width, target, None) if weighted else store
+    write_one, batch_words = blocks.writer(variant.target, 1, arithmetic), depth * operands.words
 
     def for_each_packet(action: Function) -> Function:
         """Calls action(place, where) for each of a thread's packets that exists."""
@@ -61,7 +57,7 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
             first, hop, end = walk
             if index(first + d * hop) < end:
                 where = addresses, plan, index(first + d * hop)
-                action((words, 0, words, d, where), where)
+                action((words, 0, words, d, plan.scale), where)
 
         return unrolled(depth, at_packet)
 
@@ -71,24 +67,17 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
             load_rest(place, where)
 
     @jit
-    def compute(j: Any, values: Any, place: Any) -> None:
-        values[j] = add(nothing, place, j)
-
-    compute_packet = unrolled(width, compute)
-
-    @jit
-    def store(place: Any, where: Any) -> None:
-        values = cuda.local.array(width, real)
+    def store_packet(place: Any, where: Any) -> None:
         if wanted(place):
-            compute_packet((values, place))
+            store(place, where)
         else:
-            for j in range(width):
-                values[j] = nothing
-        write(where[0][OUT] + where[2] * size, values, 0)
+            store_zeros(place, where)
 
-    load_weights, load_packets, store_packets = map(
-        for_each_packet, (load_weight, load_if_wanted, store)
+    load_weights, load_packets = (
+        for_each_packet(operands.load_weight),
+        for_each_packet(load_if_wanted),
     )
+    store_packets = for_each_packet(store_packet)
 
     def gelu_sum_backward(addresses: Any, plan: Any) -> None:
         words = cuda.local.array(batch_words, np.int32)
@@ -106,7 +95,7 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
         last = index(whole + cuda.threadIdx.x)
         if cuda.blockIdx.x == 0 and last < plan.elements:  # too few are left to fill a packet
             value = cuda.local.array(1, real)
-            value[0] = add_element(nothing, (addresses, plan, last))
+            value[0] = add_element(real(0), (addresses, plan, last), plan.scale)
             write_one(addresses[OUT] + last * size, value, 0)
 
     return gelu_sum_backward

@@ -4,6 +4,7 @@ Short loops with constant bounds over `cuda.local.array`s are unrolled, so the a
 """
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,6 @@ from ...core.operands import ITEMSIZE, PACKET, accumulator
 from ...numerics.arithmetic import Function
 from . import intrinsics
 from .intrinsics import CudaArithmetic
-from .operands import Operands
 
 
 def _register_type(dtype: str) -> Any:
@@ -81,11 +81,11 @@ def slice_adder(length: int, arithmetic: CudaArithmetic) -> Function:
 
 
 def scaler(
-    length: int, slot_outputs: int, operands: Operands, arithmetic: CudaArithmetic
+    length: int, slot_outputs: int, elements: Mapping[str, Function], arithmetic: CudaArithmetic
 ) -> Function:
     """scale(sums, held, plan). A true division keeps the mean of equal terms exact."""
-    one, divided = arithmetic.real(1), "divisor" in operands.elements
-    divisor = operands.elements["divisor" if divided else "x"]
+    one, divided = arithmetic.real(1), "divisor" in elements
+    divisor = elements["divisor" if divided else "x"]
 
     @arithmetic.jit
     def divide(k: Any, sums: Any, held: Any) -> None:

@@ -10,22 +10,22 @@ For each load of `width` elements of x, an operand is read in the cheapest way t
 
 What is read waits in 32-bit registers, as it came, until its term is computed. A *place* says
 which: (held, lane, words, load). Held operands are in held[] at `lane`, and the others in words[]
-at `load`. A kernel may append what its `constants` need.
+at `load`.
 """
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from numba import cuda
 
-from ...core.jobs import OUT, X
+from ...core.jobs import OUT, Term, X
 from ...core.operands import ITEMSIZE, PACKET
 from ...numerics import terms
 from ...numerics.arithmetic import Function
 from ..plan import Read
-from . import intrinsics
+from . import blocks, intrinsics
 from .intrinsics import CudaArithmetic
 
 # (the operand's index in the job, its Read) -> address(where, j), of element j of a load.
@@ -33,51 +33,89 @@ Addressing = Callable[[int, Read], Function]
 
 
 class Operands:
-    """Each load_* takes (place, where), and hands `where` to the kernel's `Addressing`."""
+    """Each load_* takes (place, where), and hands `where` to the kernel's `Addressing`.
+
+    So do the two that serve a job with a "gradient", and do nothing in any other: `store` writes
+    the gradient of a load, and `store_zeros` that of one which was not `wanted`.
+    """
 
     def __init__(
         self,
-        reads: Iterable[Read],
+        reads: Sequence[Read],
         width: int,
         addressing: Addressing,
-        apply: Function,
+        term: Term,
         arithmetic: CudaArithmetic,
-        constants: Mapping[str, Function] = {},
+        scaled: bool = False,
         left_in_row: Callable[[int], Function] | None = None,
     ) -> None:
-        """`reads` starts with x's. `constants` are further elements of the term.
+        """`reads` starts with x's. The term is `scaled` by a number that ends each place.
 
         For an operand k that is read in pairs, left_in_row(k)(where) counts to the end of its row.
         """
-        self._arithmetic = arithmetic
-        by_role = {read.role: read for read in reads}
-        operands = [_Operand(read, width, arithmetic) for read in by_role.values()]
-        self.held_words = sum(one.registers for one in operands if one.read.held)
-        self.words = sum(one.registers for one in operands) - self.held_words
+        self._arithmetic, jit = arithmetic, arithmetic.jit
+        indices = {read.role: at + OUT if at else X for at, read in enumerate(reads)}
+        inputs = {r.role: _Operand(r, width, arithmetic) for r in reads if r.role != "gradient"}
+        self.held_words = sum(one.registers for one in inputs.values() if one.read.held)
+        self.words = sum(one.registers for one in inputs.values()) - self.held_words
 
-        loads, self.elements, used = {}, dict(constants), {True: 0, False: 0}
-        self.wanted = arithmetic.jit(lambda place: True)  # whether a load of x is worth making
-        for position, operand in enumerate(operands):
-            role, _, _, is_held = read = operand.read
-            operand.place_at(used[is_held], self.held_words if is_held else self.words)
-            used[is_held] += operand.registers
-            k = position + OUT if position else X
-            loads[role] = operand.loader(addressing(k, read))
+        loads, self.elements, used = {}, {}, {True: 0, False: 0}
+        for role, operand in inputs.items():
+            read = operand.read
+            operand.place_at(used[read.held], self.held_words if read.held else self.words)
+            used[read.held] += operand.registers
+            loads[role] = operand.loader(addressing(indices[role], read))
             if left_in_row and read.way == "pair":
-                loads[role] = self._each([loads[role], operand.row_counter(left_in_row(k))])
+                counter = operand.row_counter(left_in_row(indices[role]))
+                loads[role] = self._each([loads[role], counter])
             self.elements[role] = operand.element()
-            if role == "weight":
-                self.wanted = operand.any_nonzero(self.elements[role])
+        if scaled:
+            self.elements["scale"] = jit(lambda place, j: place[4])
 
-        held = [role for role, read in by_role.items() if read.held]
-        first = [role for role in ("weight",) if role in by_role and role not in held]
+        # The weight's own gradient has terms where the weight is zero.
+        summed = dict(self.elements)
+        if "gradient" in indices and term.function == "gelu":
+            del summed["weight"]
+        weight = inputs["weight"] if "weight" in summed else None
+        self.wanted = weight.any_nonzero(summed["weight"]) if weight else jit(lambda place: True)
+        # `wanted` is exact for a repeated weight, so that its terms need no test of their own.
+        zeros = not (weight and weight.read.way == "repeat")
+        self.add = terms.adder(term, summed, arithmetic, zeros)
+
+        held = [role for role, one in inputs.items() if one.read.held]
+        first = ["weight"] if weight and not weight.read.held else []
+        self.weight_words = sum(inputs[role].registers for role in first)
         self.load_held = self._each(loads[role] for role in held)
         self.load_weight = self._each(loads[role] for role in first)
-        self.load_rest = self._each(loads[role] for role in by_role if role not in held + first)
-        self.weighted = "weight" in by_role
-        # `wanted` is exact for a repeated weight, so that its terms need no test of their own.
-        zeros = self.weighted and by_role["weight"].way != "repeat"
-        self.add = terms.adder(apply, self.elements, arithmetic, zeros)
+        self.load_rest = self._each(loads[role] for role in inputs if role not in held + first)
+
+        self.store = self.store_zeros = self._each([])
+        if "gradient" in indices:
+            read = reads[indices["gradient"] - OUT]._replace(way="wide")
+            address = addressing(indices["gradient"], read)
+            slopes = {role: one for role, one in self.elements.items() if role != "centre"}
+            add = terms.adder(term._replace(function="slope"), slopes, arithmetic, zeros)
+            self.store = self.storer(read.dtype, width, address, add)
+            self.store_zeros = self.storer(read.dtype, width, address, None)
+
+    def storer(self, dtype: str, width: int, address: Function, add: Function | None) -> Function:
+        """store(place, where) writes the terms that `add` gives for a load, or else zeros."""
+        jit, real = self._arithmetic.jit, self._arithmetic.real
+        write, term = blocks.writer(dtype, width, self._arithmetic), add or jit(lambda t, p, j: t)
+        nothing = real(0.0 if "weight" in self.elements else -0.0)  # adding -0.0 is no instruction
+
+        @jit
+        def compute(j: Any, values: Any, place: Any) -> None:
+            values[j] = term(nothing, place, j)
+
+        compute_all = intrinsics.unrolled(width, compute)
+
+        def store(place: Any, where: Any) -> None:
+            values = cuda.local.array(width, real)
+            compute_all((values, place))
+            write(address(where, 0), values, 0)
+
+        return jit(store)
 
     def subtotal(self, length: int) -> Function:
         """subtotal(place) -> the sum of the first `length` terms of a load."""
@@ -105,34 +143,42 @@ class Operands:
 
             return self._arithmetic.jit(load)
 
-        return functools.reduce(both, [*loads] or [self._arithmetic.jit(lambda place, where: None)])
+        return functools.reduce(both, [*loads] or [_nothing(self._arithmetic)])
+
+
+@functools.cache
+def _nothing(arithmetic: CudaArithmetic) -> Function:
+    return arithmetic.jit(lambda place, where: None)
 
 
 def one_at_a_time(
     reads: Iterable[Read],
     addressing: Addressing,
-    apply: Function,
+    term: Term,
     arithmetic: CudaArithmetic,
-    constants: Mapping[str, Function] = {},
+    scaled: bool,
 ) -> Function:
-    """add(total, where) -> total + one term, for the few elements that fill no whole load."""
+    """add(total, where, scale) -> total + one term, for the elements that fill no whole load."""
     singly = [Read(read.role, read.dtype, "repeat") for read in reads]
-    one = Operands(singly, 1, addressing, apply, arithmetic, constants)
-    length, load_weight, load_rest, wanted, add = (
+    one = Operands(singly, 1, addressing, term, arithmetic, scaled)
+    length, wanted, add, store, store_zeros = (
         one.words,
-        one.load_weight,
-        one.load_rest,
         one.wanted,
         one.add,
+        one.store,
+        one.store_zeros,
     )
+    load_weight, load_rest = one.load_weight, one.load_rest
 
-    def add_element(total: Any, where: Any) -> Any:
+    def add_element(total: Any, where: Any, scale: Any) -> Any:
         words = cuda.local.array(length, np.int32)
-        place = words, 0, words, 0, where
+        place = words, 0, words, 0, scale
         load_weight(place, where)
         if not wanted(place):
+            store_zeros(place, where)
             return total
         load_rest(place, where)
+        store(place, where)
         return add(total, place, 0)
 
     return arithmetic.jit(add_element)

@@ -12,6 +12,7 @@ A *slot* is a position in the kept axes and a *step* is one in the reduced axes.
 split reduction, whose sums a second launch adds up.
 
 The weights of a batch of steps are read first, and a load whose weights are all zero is not made.
+The gradient of a weight or a bias can store x's as it goes, so that x is read once for both.
 """
 
 from typing import Any
@@ -21,7 +22,6 @@ from numba import cuda
 
 from ...core.jobs import OUT, X
 from ...core.operands import ITEMSIZE, PACKET
-from ...numerics import terms
 from ...numerics.arithmetic import Function
 from ..plan import Read, Variant
 from . import blocks, intrinsics
@@ -61,19 +61,24 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
 
         return jit(address)
 
-    apply, reads = (
-        terms.function(variant.term, arithmetic),
-        (Read("x", source, "wide"), *variant.reads),
+    reads = Read("x", source, "wide"), *variant.reads
+    storing = any(read.role == "gradient" for read in reads)
+    operands = Operands(reads, width, addressing, variant.term, arithmetic, scaled=storing)
+    wanted, add, store, store_zeros = (
+        operands.wanted,
+        operands.add,
+        operands.store,
+        operands.store_zeros,
     )
-    operands = Operands(reads, width, addressing, apply, arithmetic)
-    wanted, add, weighted = operands.wanted, operands.add, operands.weighted
+    # The loads of x must wait for their weights. Those in few registers come a batch early.
+    early, in_time = 0 < operands.weight_words <= 2, operands.weight_words > 2
     load_held, load_weight, load_rest = operands.load_held, operands.load_weight, operands.load_rest
     held_words, batch_words = lanes * operands.held_words, depth * lanes * operands.words
     start_words, held_room, no_offsets = lanes * arrays, max(held_words, 1), (0,) * arrays
     write = blocks.writer(variant.target, slot_outputs, arithmetic)
     write_one = blocks.writer(variant.target, 1, arithmetic) if slot_outputs > 1 else write
     add_slices = blocks.slice_adder(outputs, arithmetic)
-    scale = blocks.scaler(outputs, slot_outputs, operands, arithmetic)
+    scale = blocks.scaler(outputs, slot_outputs, operands.elements, arithmetic)
 
     def for_each_load(action: Function) -> Function:
         """Calls action(place, where, sums) for each lane, at each step of a batch that exists."""
@@ -81,7 +86,11 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
         @jit
         def at_lane(lane: Any, d: Any, offsets: Any, thread: Any, words: Any) -> None:
             sums, starts, held, plan = thread
-            action((held, lane, words, d * lanes + lane), (starts, lane, offsets, plan), sums)
+            action(
+                (held, lane, words, d * lanes + lane, plan.scale),
+                (starts, lane, offsets, plan),
+                sums,
+            )
 
         at_lanes = unrolled(lanes, at_lane)
 
@@ -113,17 +122,31 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
                 add_columns((sums, place))
             else:
                 sums[place[1]] += subtotal(place)
+            if storing:
+                store(place, where)
+        elif storing:
+            store_zeros(place, where)
 
     load_weights = for_each_load(jit(lambda place, where, sums: load_weight(place, where)))
     load_steps, add_steps = for_each_load(load_if_wanted), for_each_load(add_if_wanted)
 
     @jit
-    def add_batch(thread: Any, walk: Any) -> None:
+    def copy_word(k: Any, words: Any, ahead: Any) -> None:
+        words[k] = ahead[k]
+
+    copy_words = unrolled(batch_words if early else 0, copy_word)
+
+    @jit
+    def add_batch(thread: Any, ahead: Any, walk: Any) -> None:
         """Add `depth` steps, or those before the end. All loads start before any is used."""
-        words = cuda.local.array(batch_words, np.int32)
-        if weighted:
+        words, (step, hop, end, _) = cuda.local.array(batch_words, np.int32), walk
+        if early:
+            copy_words((words, ahead))
+        if in_time:
             load_weights((thread, words, walk))
         load_steps((thread, words, walk))
+        if early:
+            load_weights((thread, ahead, (index(step + depth * hop), hop, end, False)))
         add_steps((thread, words, walk))
 
     def edge_addressing(k: int, read: Read) -> Function:
@@ -134,7 +157,7 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
             )
         )
 
-    add_element = one_at_a_time(reads, edge_addressing, apply, arithmetic)
+    add_element = one_at_a_time(reads, edge_addressing, variant.term, arithmetic, storing)
 
     @jit
     def add_edges(starts: Any, plan: Any, head: Any, packets: Any, rank: Any, slices: Any) -> Any:
@@ -142,7 +165,7 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
         total = real(0)
         while rank < index(plan.steps - packets * width):
             element = rank if rank < head else rank + packets * width
-            total = add_element(total, (starts, element, plan))
+            total = add_element(total, (starts, element, plan), plan.scale)
             rank = index(rank + slices)
         return total
 
@@ -208,14 +231,17 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
         end = min(index(first + (long_steps if part < long_parts else short_steps)), steps)
         step = index(first + rank) if slot < slots else end
         carry_mask = index(carry_steps * slices - 1)
+        ahead = cuda.local.array(batch_words, np.int32)
+        if early:
+            load_weights((thread, ahead, (step, slices, end, False)))
         while index(step + lookahead * slices) < end:
-            add_batch(thread, (step, slices, end, unchecked))
+            add_batch(thread, ahead, (step, slices, end, unchecked))
             step = index(step + depth * slices)
             if index(step & carry_mask) < index(depth * slices):
                 for k in range(outputs):
                     totals[k], recent[k] = carry(totals[k], recent[k])
         if unchecked and step < end:
-            add_batch(thread, (step, slices, end, False))
+            add_batch(thread, ahead, (step, slices, end, False))
         for k in range(outputs):
             totals[k] += recent[k]
 

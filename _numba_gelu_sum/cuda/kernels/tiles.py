@@ -11,7 +11,6 @@ from numba import cuda
 
 from ...core.jobs import OUT, X
 from ...core.operands import ITEMSIZE, PACKET
-from ...numerics import terms
 from ...numerics.arithmetic import Function
 from ..plan import Read, Variant
 from . import blocks, intrinsics
@@ -35,17 +34,14 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
             lambda where, j: where[1][k] + int32(where[2] + j) * where[3].reduced[0][3 + k]
         )
 
-    reads, apply = (
-        (Read("x", source, "staged"), *variant.reads),
-        terms.function(variant.term, arithmetic),
-    )
-    operands, arrays = Operands(reads, width, addressing, apply, arithmetic), len(reads) + 1
+    reads = Read("x", source, "staged"), *variant.reads
+    operands, arrays = Operands(reads, width, addressing, variant.term, arithmetic), len(reads) + 1
     load_held, load_weight, load_rest = operands.load_held, operands.load_weight, operands.load_rest
     wanted, subtotal = operands.wanted, operands.subtotal(width)
     held_room, load_words = max(operands.held_words, 1), operands.words
     write, scale = (
         blocks.writer(variant.target, 1, arithmetic),
-        blocks.scaler(1, 1, operands, arithmetic),
+        blocks.scaler(1, 1, operands.elements, arithmetic),
     )
 
     @arithmetic.jit

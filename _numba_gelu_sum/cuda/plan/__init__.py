@@ -5,7 +5,7 @@ from ...core.operands import ITEMSIZE, PACKET
 from . import backward, plain, sweep, tiles
 from .launches import Launch, Read, Variant
 
-__all__ = ["Launch", "Read", "Variant", "plan"]
+__all__ = ["Launch", "Read", "Variant", "fuses", "plan"]
 
 _RAGGED_LEAST = 256  # bytes in a row, below which its two edges cost too much
 
@@ -19,6 +19,11 @@ def plan(job: Job, multiprocessors: int) -> tuple[Launch, ...]:
     if family == "tiles":
         return (tiles.plan(job),)
     return sweep.plan(job, family, multiprocessors)
+
+
+def fuses(job: Reduction) -> bool:
+    """x's gradient is stored as x is loaded, which pays only in whole packets."""
+    return _family(job) in ("columns", "rows", "ragged")
 
 
 def _family(job: Reduction) -> str:

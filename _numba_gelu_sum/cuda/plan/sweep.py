@@ -66,6 +66,7 @@ class Arguments(NamedTuple):
     wide_store: Index  # whether one instruction can store them all
     repeats: Real
     divisor: Real
+    scale: Real
 
 
 class _Work(NamedTuple):
@@ -254,7 +255,14 @@ def _sweep(job: Reduction, work: _Work, walk: _Walk) -> Launch:
         sums * ITEMSIZE[accumulator(job.term.dtype)],
         Arguments(
             *(part_stride, kept, reduced, slots, terms if family == "ragged" else steps, *cuts),
-            *(slices.bit_length() - 1, output_stride, wide_store, job.repeats, job.divisor),
+            *(
+                slices.bit_length() - 1,
+                output_stride,
+                wide_store,
+                job.repeats,
+                job.divisor,
+                job.scale,
+            ),
         ),
         parts * part_stride if parts > 1 else 0,
     )

@@ -4,8 +4,6 @@ from typing import Any
 
 from cuda.bindings import driver
 
-LEGACY_STREAM = 1
-
 
 def checked(returned: tuple[Any, ...]) -> Any:
     if returned[0]:

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...core import disk_cache
-from ...core.jobs import Job
+from ...core.jobs import Job, Reduction
 from ...core.program import Launcher
-from ..plan import Launch, Variant, plan
+from ..plan import Launch, Variant, fuses, plan
 from . import compiler, driver
 from .parameters import Parameters
 
@@ -37,6 +37,9 @@ class Gpu:
 
     def plan(self, job: Job) -> tuple[Launch, ...]:
         return plan(job, self.device.multiprocessors)
+
+    def fuses(self, job: Reduction) -> bool:
+        return fuses(job)
 
     def load(self, launch: Launch) -> Launcher:
         """The device must be the current one at each call, unless the thread has no context yet."""
