@@ -94,6 +94,36 @@ def small(run: Row, clocks: tuple[str, ...]) -> str:
     return table(["(4, 14, 40) float32, µs a call", *names], rows)
 
 
+def routes(run: Row) -> str:
+    rows = (
+        [
+            row["route"],
+            f"{row['ours']:.1f}",
+            f"{row['eager']:.1f}",
+            f"{row['ours'] / row['eager']:.2f}",
+        ]
+        for row in run["routes"]
+    )
+    return table(["Wall time, µs a call", "ours", "eager", "ratio"], rows)
+
+
+def weighted(run: Row, backward: bool) -> str:
+    kinds = {"mask": "mask, a tenth False", "lengths": "mask, uniform lengths"}
+    names = [n for n in ("ours", "compile", "eager") if n in run["weighted"][0]["results"]]
+
+    def cells(single: Row, brain: Row) -> list[str]:
+        operand = f"{tuple(single['operand_shape'])} {kinds.get(single['kind'], single['kind'])}"
+        ratios = (f"{ratio(row, name):.2f}" for row in (single, brain) for name in names)
+        return [f"{job(single)}; {operand}", *ratios]
+
+    columns = (
+        [row for row in run["weighted"] if (row["dtype"], row["backward"]) == (dtype, backward)]
+        for dtype in ("float32", "bfloat16")
+    )
+    header = [f"{t}: {n}" if n == "ours" else n for t in ("float32", "bfloat16") for n in names]
+    return table(["Forward and backward" if backward else "Forward", *header], map(cells, *columns))
+
+
 def memory(run: Row) -> str:
     def worst(group: str, name: str) -> str:
         rows = [row for row in select(run, group) if name in row["results"]]
@@ -174,6 +204,11 @@ def headline(gpu: Row, host: Row) -> str:
     for group, label in (("forward", "Large"), ("training", "Large, with backward")):
         for dtype in ("float32", "bfloat16"):
             rows.append([f"{label}, {dtype}", *gains(select(gpu, group, dtype=dtype), "device")])
+    for dtype in ("float32", "bfloat16"):
+        masked = [row for row in gpu["weighted"] if row["dtype"] == dtype and row["backward"]]
+        rows.append(
+            [f"With a mask, weights or a bias, and backward, {dtype}", *gains(masked, "device")]
+        )
     on_cpu = gains(select(host, "forward", dtype="float32"), "wall")
     rows.append([f"Large, float32, on {host['threads']} {host['device']} cores", *on_cpu])
     return table([f"Speed-up on an {gpu['device']}", "over eager", "over `torch.compile`"], rows)
@@ -187,6 +222,8 @@ def rendered(page: str) -> str:
         "small": small(gpu, ("wall", "host", "device")),
         "forward": against_floor(gpu, "forward"),
         "training": against_floor(gpu, "training"),
+        "routes": routes(gpu),
+        "weighted": f"{weighted(gpu, False)}\n{weighted(gpu, True)}",
         "memory": memory(gpu),
         "forms": forms(gpu),
         "awkward": awkward(gpu),

@@ -19,7 +19,7 @@ def compare(model: nn.Module, batch: Callable[[int], Sequence[Tensor]], full_siz
     """`model(*batch(size), fused=...)` computes the same thing both ways."""
     parser = argparse.ArgumentParser(description=sys.modules["__main__"].__doc__)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"])
+    parser.add_argument("--dtype", choices=["float64", "float32", "bfloat16", "float16"])
     parser.add_argument("--batch", type=int, help=f"by default {full_size} on a GPU, and else 2")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     options = parser.parse_args()
@@ -29,7 +29,8 @@ def compare(model: nn.Module, batch: Callable[[int], Sequence[Tensor]], full_siz
 
     def step_of(size: int, dtype: torch.dtype) -> Callable[..., Callable[[], list[Tensor]]]:
         moved = copy.deepcopy(model).to(device, dtype)
-        inputs = [t.to(device, dtype if t.is_floating_point() else t.dtype) for t in batch(size)]
+        with torch.device(device):
+            inputs = [t.to(dtype) if t.is_floating_point() else t for t in batch(size)]
 
         def step(fused: bool, compiled: bool = False) -> Callable[[], list[Tensor]]:
             forward: Any = torch.compile(moved, dynamic=False) if compiled else moved

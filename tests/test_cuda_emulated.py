@@ -25,9 +25,17 @@ pytest.importorskip("numba_cuda", reason="needs numba-cuda")
 import emulator
 
 
-@pytest.mark.parametrize("large", [False, True], ids=["small", "large"])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("case", FAMILIES, ids=str)
+@pytest.mark.parametrize(
+    ("case", "dtype", "large"),
+    [
+        (case, dtype, large)
+        for case in FAMILIES
+        for dtype in (torch.float32, torch.bfloat16)
+        for large in (False, True)
+        if not case.split or large == (dtype == torch.float32)  # these are slow to emulate
+    ],
+    ids=str,
+)
 def test_each_family_adds_every_term_once(case, dtype, large):
     x = case.tensor(dtype, "cpu").random_(8, 100)
     out = torch.full(x.sum(case.dim).shape, torch.nan)

@@ -9,8 +9,9 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 
 @pytest.mark.parametrize("name", ["neighbour_sum", "masked_mean", "conv_pool"])
 def test_an_example_checks_itself_and_reports(device, name, monkeypatch, capsys):
-    # Inductor takes a minute over each of them on a CPU.
-    flags = ["--device", device, "--batch", "1"] + ["--no-compile"] * (device == "cpu")
+    flags = ["--device", device, "--batch", "1"]
+    if device == "cpu":  # Inductor would take a minute, and another dtype needs its own kernels
+        flags += ["--no-compile", "--dtype", "float64"]
     monkeypatch.setattr(sys, "argv", [name, *flags])
     monkeypatch.syspath_prepend(EXAMPLES)
     runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")

@@ -16,7 +16,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from _numba_gelu_sum.frontend import arguments, operators, routes
+from _numba_gelu_sum.frontend import arguments, operator_kernels, operators, routes
 from numba_gelu_sum import GeluMean, GeluSum, ModelNew, explain, gelu_mean, gelu_sum
 
 
@@ -41,6 +41,27 @@ def test_opcheck(device, options):
         torch.library.opcheck(operators.gelu_reduce_backward, (incoming, x, *options)),
     ]
     assert {outcome for report in reports for outcome in report.values()} == {"SUCCESS"}
+
+
+def test_a_repeated_call_of_an_operator_is_still_seen_and_recorded(a, monkeypatch):
+    monkeypatch.setattr(operator_kernels, "_has_met_tangents", False)
+
+    def call(x):
+        return operators.gelu_reduce(x, 1, [0], False, "none", x.dtype)
+
+    assert call(a).tolist() == call(a).tolist() == [19, 21, 23]
+    assert make_fx(call)(a)(a + 1).tolist() == [21, 23, 25]
+    with torch.autograd.profiler.profile() as profile:
+        call(a)
+    assert "numba_gelu_sum::gelu_reduce" in [event.name for event in profile.function_events]
+    with forward_ad.dual_level():
+        assert forward_ad.unpack_dual(call(forward_ad.make_dual(a, a))).tangent is not None
+    monkeypatch.setattr(operator_kernels, "_has_met_tangents", False)
+    with torch.no_grad():
+        assert not call(a.requires_grad_()).requires_grad
+    assert call(a).requires_grad
+    with pytest.raises(RuntimeError, match="Expected a value"):
+        operators.gelu_reduce(a, 1, None, False, "none", a.dtype)
 
 
 def test_the_operators_check_their_arguments(a):
@@ -118,7 +139,7 @@ def test_dynamo_compiles_no_frame_below_an_entry_point(device):
     results = torch.compile(lambda x: step(x, x.detach()), backend=backend)(x)
     assert all((result == 16).all() for result in results) and (x.grad == 1).all()
     inside = {Path(name).name for name in compiled_files if "_numba_gelu_sum" in name}
-    assert compiled_files and inside <= {"operators.py"}  # autograd's node, as the operator
+    assert compiled_files and inside <= {"autograd.py"}  # autograd's node, as the operator
 
 
 def test_compile_with_out(a):
@@ -142,7 +163,10 @@ def test_jvp_is_never_silently_zero(device, compiled):
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
-def test_a_dual_tensor_made_inside_compile(device, backend):
+def test_a_dual_tensor_made_inside_compile(device, backend, monkeypatch):
+    monkeypatch.setattr(operator_kernels, "_has_met_tangents", False)
+    operators.gelu_reduce(torch.zeros(2, 3, device=device), 1, [0], False, "none", torch.float32)
+
     def tangent(x):
         with forward_ad.dual_level():
             dual = forward_ad.make_dual(x, torch.ones_like(x))
@@ -184,6 +208,16 @@ def test_tracers_record_the_call_and_no_constant(a, trace):
     assert_right(result, x, mean=True)
     result.sum().backward()
     assert_right_gradient(x.grad, x, torch.ones_like(result), mean=True)
+
+
+def test_a_traced_backward_pass_is_no_constant_after_an_eager_one(a):
+    def gradient(x, incoming):
+        return torch.autograd.grad(gelu_sum(x), x, incoming)[0]
+
+    gradient(a.requires_grad_(), ones := torch.ones_like(a[0]))
+    assert make_fx(gradient)(a, ones)(a, 2 * ones).tolist() == [[2] * 3] * 2
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert type(gelu_sum(a)) is not torch.Tensor
 
 
 def test_modes_see_forward_and_backward(a):

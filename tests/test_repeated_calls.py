@@ -7,7 +7,7 @@ import torch
 from cases import assert_right
 from torch.utils.flop_counter import FlopCounterMode
 
-from _numba_gelu_sum.frontend import operators, plan_cache, tensors
+from _numba_gelu_sum.frontend import operator_kernels, operators, plan_cache, tensors
 from numba_gelu_sum import gelu_sum
 
 ROUTES = {
@@ -42,7 +42,8 @@ def test_a_storage_that_shrinks(device, route, bytes_left, victim):
             gelu_sum(x, out=out)
 
 
-def test_a_storage_that_shrinks_under_a_compiled_graph(device):
+def test_a_storage_that_shrinks_under_a_compiled_graph(device, monkeypatch):
+    monkeypatch.setattr(operator_kernels, "_has_met_tangents", False)
     x = with_offset(64, 64, device=device)
     compiled = torch.compile(lambda x: gelu_sum(x), backend="aot_eager")
     compiled(x), compiled(x), shrink(x, 0)

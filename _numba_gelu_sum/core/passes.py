@@ -32,6 +32,10 @@ class Request(NamedTuple):
     divisor: int | None  # 1 for a sum; None for a mean
     form: str
 
+    def options(self) -> tuple[int | None, list[int], bool, str]:
+        """As the operators take them."""
+        return self.divisor, list(self.dims), self.keepdim, self.form
+
 
 def forward(views: Mapping[str, View], request: Request) -> list[Job]:
     """From x, and any weight and bias, to out."""

@@ -51,6 +51,29 @@ def check_tensor_call(
     return checked, dtype
 
 
+def check_operator_call(given: Mapping[str, Tensor], options: Sequence[Any]) -> Request:
+    """Anyone can call an operator, so it checks again."""
+    x, (divisor, dim, keepdim, form) = given["x"], options
+    dtype_name(x.dtype, "x's dtype")
+    check_weight_and_bias(given)
+    return request(x.dim(), dim, keepdim, False, form)._replace(divisor=divisor)
+
+
+def check_backward_call(given: Mapping[str, Tensor], options: Sequence[Any], of: str) -> Request:
+    """Also for autograd's own calls: `x.data` may have been replaced since the forward pass."""
+    checked, x, incoming = check_operator_call(given, options), given["x"], given["incoming"]
+    dtype_name(incoming.dtype, "incoming's dtype")
+    shape = result_shape(x.shape, checked.dims, checked.keepdim)
+    if (incoming.shape, incoming.device) != (shape, x.device):
+        raise ValueError(
+            f"incoming must have shape {shape} on {x.device}, to match x as it is now, "
+            f"got {tuple(incoming.shape)} on {incoming.device}"
+        )
+    if of == "incoming" or of not in given or not given[of].is_floating_point():
+        raise ValueError(f'of must be "x", or a float "weight" or "bias" that is given, got {of!r}')
+    return checked
+
+
 def check_weight_and_bias(tensors: Mapping[str, Any]) -> None:
     for argument in ("weight", "bias"):
         if argument in tensors:

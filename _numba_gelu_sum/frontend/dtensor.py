@@ -27,7 +27,9 @@ def forward(x: Tensor, weight: Maybe, bias: Maybe, request: Request, dtype: torc
     wide = torch.promote_types(x.dtype, torch.float32)
     sums = operators.forward(x, weight, bias, request._replace(divisor=1), wide)
     totals = unfused.total_weight(x, weight, request.dims, wide)
-    return (sums / (totals if request.keepdim else totals.squeeze(request.dims))).to(dtype)
+    for d in () if request.keepdim else reversed(request.dims):
+        totals = totals.squeeze(d)  # DTensor may have no rule for several at once
+    return (sums / totals).to(dtype)
 
 
 def _placements(

@@ -17,6 +17,7 @@ from ..core.passes import Request
 from . import (
     arguments,
     batching,  # noqa: F401
+    operator_kernels,  # noqa: F401
     operators,
     other_arrays,
     tensors,
@@ -24,9 +25,10 @@ from . import (
     unfused,
 )
 from .arguments import present
+from .autograd import record
 from .overlap import Overlap
 from .tensors import PLAIN, recall
-from .torch_internals import intercepted_in_python
+from .torch_internals import in_a_mode
 
 
 def traced(
@@ -67,7 +69,7 @@ def eager(
             return other_arrays.reduce(
                 present(x, out, weight, bias), dim, keepdim, mean, form, dtype
             )
-    elif intercepted_in_python():
+    elif in_a_mode():
         given = x, dim, keepdim, mean, form, dtype, out, weight, bias
         if (result := torch_internals.past_default_device(eager, *given)) is not None:
             return result
@@ -100,7 +102,7 @@ def eager(
         increment_version(out)
         return out
     if plan.requires_grad and is_grad_enabled():
-        return operators.record(x, weight, bias, (plan.request, plan.run, addresses))
+        return record(x, weight, bias, (plan.request, plan.run, addresses))
     return plan.run(addresses)
 
 

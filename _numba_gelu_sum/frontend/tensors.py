@@ -15,7 +15,7 @@ from ..core import operands, passes, program
 from ..core.jobs import OUT
 from ..core.operands import ITEMSIZE, PACKET, View
 from ..core.passes import Request
-from . import backends, interfaces, plan_cache, torch_internals
+from . import arguments, backends, interfaces, plan_cache, torch_internals
 from .arguments import NAMES
 from .overlap import Overlap
 from .plan_cache import plans
@@ -142,7 +142,7 @@ def plan_forward(
     return _remembered(question, plan, tensors.values(), memory), addresses
 
 
-def plan_backward(
+def _plan_backward(
     question: Hashable,
     tensors: Mapping[str, Tensor],
     request: Request,
@@ -161,6 +161,23 @@ def plan_backward(
     x, *inputs = tensors
     plan = _plan(jobs, [x, "out", *inputs, *["gradient"][: len(gradients) - 1]], request, device)
     return _remembered(question, plan, tensors.values(), memory), addresses
+
+
+def run_backward(
+    question: Any, call: Any, given: Mapping[str, Tensor], request: Request, of: str, pair: bool
+) -> list[Tensor]:
+    """The gradient `of` one input and, for a `pair`, x's. `call` is what `recall` gave."""
+    if not call:
+        request = arguments.check_backward_call(given, request.options(), of)
+    gradients = [torch.empty_like(given[of])]
+    if pair:
+        gradients.append(torch.empty_like(given["x"]))
+    plan, addresses = call or _plan_backward(question, given, request, of, gradients)
+    addresses.insert(OUT, gradients[0].data_ptr())
+    if pair:
+        addresses.append(gradients[1].data_ptr())
+    plan.run(addresses)
+    return gradients
 
 
 def _describe(tensors: Mapping[str, Tensor]) -> tuple[list[int], dict[str, View], list[Memory]]:

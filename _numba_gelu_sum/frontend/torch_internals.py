@@ -43,12 +43,12 @@ if _find("torch.autograd.forward_ad:_current_level") is None:
 
 def intercepted() -> bool:
     """Whether anything may be intercepting operators."""
-    return bool(_dispatch_modes() or _transforms() or _jit_tracing() or intercepted_in_python())
+    return bool(in_a_mode() or _transforms() or _jit_tracing())
 
 
-def intercepted_in_python() -> bool:
-    """Function modes and forward-mode AD leave no mark that a `recogniser` could see."""
-    return _function_modes() or _forward_ad._current_level >= 0
+def in_a_mode() -> bool:
+    """The interceptors that a `recogniser` can miss: modes of either kind, and forward-mode AD."""
+    return _function_modes() or _dispatch_modes() or _forward_ad._current_level >= 0
 
 
 def surely_traced() -> bool:
@@ -148,6 +148,28 @@ def never_traced(function: _Function) -> _Function:
         return run(*args, **kwargs)
 
     return cast(_Function, functools.wraps(function)(call))
+
+
+_profiling = _find("torch._C:_autograd._profiler_enabled", _perhaps)
+
+
+def try_before_dispatch(operator: Any, attempt: Callable[..., Tensor | None]) -> None:
+    """Have a call of our `operator` from Python return what `attempt` does, unless that is None."""
+    dispatch = vars(operator).get("_op")
+    if dispatch is None or _profiling is _perhaps:
+        return
+
+    @entry_point
+    def call(*args: Any, **kwargs: Any) -> Any:
+        result = None
+        if not (kwargs or _profiling()):  # the profiler gets its events from the dispatcher
+            try:  # noqa: SIM105 (`suppress` is slow)
+                result = attempt(*args)
+            except TypeError:  # the dispatcher will say what is wrong
+                pass
+        return dispatch(*args, **kwargs) if result is None else result
+
+    operator._op = functools.wraps(dispatch)(call)
 
 
 _bare_apply = _find("torch._C:_FunctionBase.__dict__", {}).get("apply")

@@ -117,7 +117,8 @@ def _measure(job: Reduction, family: str) -> _Work:
     # Slices fill out the run of memory that a narrow row of slots leaves.
     run, coalescing = min(_RUN // (width * size), WARP), 1
     if inner < run:
-        affordable = max(steps // 4, min(steps // 2, 2))
+        least_steps = 4 if len(job.operands) == 2 else 8  # each operand adds to a thread's set-up
+        affordable = max(steps // least_steps, min(steps // 2, 2))
         coalescing = _floor_power_of_two(min(ceil_div(run, inner), affordable))
     return _Work(family, size, width, slot_outputs, slots, inner, terms, steps, coalescing)
 
@@ -187,6 +188,9 @@ def _walk(job: Reduction, work: _Work, multiprocessors: int) -> _Walk:
 
     plenty = across * sharing < _THREADS or owners * (FEW_THREADS // across) >= 5 * resident
     threads = FEW_THREADS if width > 1 and plenty else _THREADS
+    if work.family == "columns" and _may_skip_loads(job):
+        # Masks make the blocks' work uneven, and smaller blocks share it out better.
+        across, threads = min(across, max(_RUN // PACKET, _THREADS // max(sharing, 1))), FEW_THREADS
     slices = _floor_power_of_two(min(sharing, threads * 3 // 2 // across))
     groups = max(1, min(threads // (across * slices), ceil_div(owners, across)))
 
@@ -199,6 +203,11 @@ def _walk(job: Reduction, work: _Work, multiprocessors: int) -> _Walk:
         parts = 1  # a second launch would take longer than finishing alone
     taper = parts * blocks * threads > resident and 4 <= parts <= part_limit // 2
     return _Walk(lanes, depth, across, slices, groups, *_cut(steps, parts, batch, taper))
+
+
+def _may_skip_loads(job: Reduction) -> bool:
+    roles = [operand.role for operand in job.operands]
+    return "weight" in roles and "gradient" not in roles
 
 
 def _cut(steps: int, parts: int, batch: int, taper: bool) -> tuple[int, tuple[int, int, int]]:
