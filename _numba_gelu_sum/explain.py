@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .core import operands, passes
+from .core import operands, passes, program
 from .core.operands import ITEMSIZE, View
 from .frontend import arguments, backends, other_arrays, routes, tensors, torch_internals
 
@@ -32,14 +32,15 @@ def _in_words(inputs: dict[str, View], request: passes.Request, dtype: str, devi
     out = operands.dense_view("out", dtype, operands.result_shape(x.shape, request.dims, False))
     place = "cpu" if device == backends.CPU else f"cuda:{device}"
     lines = {"job": f"{x.shape} {x.dtype} on {place}, dim {request.dims} -> {out.shape}"}
+    planned = passes.forward(inputs | {"out": out}, request)
     lines["kernel"], read, scratch = "none; the result is empty", 0, "0 bytes"
-    for job in passes.forward(inputs | {"out": out}, request):
-        launch = backends.backend(device).plan(job)[0]
+    if planned:
+        launch = backends.backend(device).plan(planned[-1])[0]  # any before it add up weights
         lines |= launch.describe()
         read = sum(map(_distinct_bytes, inputs.values()))
+        scratch = f"{program.partials_start(planned) + launch.partial_bytes:,} bytes"
         if launch.parts > 1:
-            scratch = f"{launch.partial_bytes:,} bytes for {launch.parts} parts"
-            scratch += ", which a second pass adds up"
+            scratch += f" for {launch.parts} parts, which a second pass adds up"
     for view in others:
         lines[view.array] = f"{view.shape} {view.dtype}"
     lines["bytes moved"] = f"{read:,} read, {_distinct_bytes(out):,} written"

@@ -1,6 +1,7 @@
 """Inputs and checks that several test files share."""
 
 import contextlib
+import math
 from typing import NamedTuple
 from unittest import mock
 
@@ -73,7 +74,9 @@ def layouts(draw, longest=40, most_elements=20_000):
     """(shape, strides, offset, dim): permuted, padded, stepped and expanded, of any rank."""
     sizes = st.sampled_from([1, 2, 3, 8, 16, 24, 259]) | st.integers(0, longest)
     shape = draw(
-        st.lists(sizes, max_size=5).filter(lambda s: torch.Size(s).numel() <= most_elements)
+        st.lists(sizes, max_size=5).filter(
+            lambda shape: math.prod(size or 1 for size in shape) <= most_elements
+        )
     )
     order = list(reversed(range(len(shape))))
     dense = draw(st.booleans())

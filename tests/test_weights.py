@@ -32,6 +32,11 @@ functions = pytest.mark.parametrize("function", [gelu_sum, gelu_mean])
 INTEGERS = [getattr(torch, f"{kind}{bits}") for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
 
 
+def on_gpu_machines(*values):
+    """Each dtype compiles kernels of its own, and a machine without a GPU may have two cores."""
+    return pytest.param(*values, marks=pytest.mark.gpu)
+
+
 def test_small_exact_cases(a):
     mask = a.new_tensor([[1], [0]]).bool()
     assert gelu_sum(a, weight=mask).tolist() == gelu_mean(a, weight=mask).tolist() == [8, 9, 10]
@@ -64,9 +69,9 @@ def test_each_family_weighs_every_term_once(device, case, varying):
     [
         (torch.float32, torch.float32, gelu_sum),
         (torch.float32, torch.float32, gelu_mean),
-        (torch.bfloat16, torch.bool, gelu_mean),
-        pytest.param(torch.float16, torch.float64, gelu_sum, marks=pytest.mark.gpu),
-        pytest.param(torch.float64, torch.bfloat16, gelu_mean, marks=pytest.mark.gpu),
+        on_gpu_machines(torch.bfloat16, torch.bool, gelu_mean),
+        on_gpu_machines(torch.float16, torch.float64, gelu_sum),
+        on_gpu_machines(torch.float64, torch.bfloat16, gelu_mean),
     ],
 )
 @settings(max_examples=12)
@@ -93,7 +98,11 @@ def test_numpy_arrays_with_any_broadcast_and_reversed_axes(drawn, flips, mean):
     assert_right(torch.from_numpy(result), dim=dim, mean=mean, **tensors)
 
 
-@pytest.mark.parametrize("dtype", [torch.bool, *INTEGERS, *DTYPES], ids=str)
+@pytest.mark.parametrize(
+    "dtype",
+    [torch.bool, torch.int8, torch.uint64, *map(on_gpu_machines, INTEGERS[1:-1] + DTYPES)],
+    ids=str,
+)
 def test_every_dtype_of_weight(device, dtype):
     x = torch.full((3, 16), 8.0, dtype=torch.bfloat16, device=device)
     extreme = 1 if dtype == torch.bool else -2 if dtype.is_signed else 1 << 8 * dtype.itemsize - 1

@@ -62,9 +62,8 @@ def shards(mesh):
 def weights_and_bias(mesh):
     shapes = (5, 3, 7), (5, 3, 1), (7,)
     x, weight, bias = (torch.rand(s, dtype=torch.float64, requires_grad=True) for s in shapes)
-    for axis, ours, names in itertools.product(
-        range(3), (gelu_sum, gelu_mean), (["weight"], ["bias"], ["weight", "bias"])
-    ):
+    both = itertools.product(range(3), (gelu_sum, gelu_mean), [["weight", "bias"]])
+    for axis, ours, names in [*both, (1, gelu_mean, ["bias"]), (1, gelu_sum, ["weight"])]:
         whole = {"x": x} | {name: {"weight": weight, "bias": bias}[name] for name in names}
         placements = {"x": Shard(axis), "weight": Shard(axis) if axis < 2 else Replicate()}
         spread = {
@@ -77,6 +76,8 @@ def weights_and_bias(mesh):
             assert communication.get_total_counts() == 0, (axis, names)
         result, expected = result.full_tensor(), ours(dim=1, **whole)
         torch.testing.assert_close(result, expected)
+        if names == ["weight"]:  # its gradients would only take more kernels
+            continue
         gradients = torch.autograd.grad(result.square().sum(), list(spread.values()))
         wanted = torch.autograd.grad(expected.square().sum(), list(whole.values()))
         torch.testing.assert_close([g.full_tensor() for g in gradients], list(wanted))

@@ -68,11 +68,8 @@ def _row_collapser(arithmetic: Arithmetic) -> Function:
 
 @functools.cache
 def _storer(target: str, arithmetic: Arithmetic) -> Function:
-    encode, target_at, target_size = (
-        arithmetic.encoder(target),
-        pointer_to(WORD[target]),
-        ITEMSIZE[target],
-    )
+    encode, target_at = arithmetic.encoder(target), pointer_to(WORD[target])
+    target_size = ITEMSIZE[target]
 
     def store_run(address: Any, step: Any, sums: Any, first: Any, length: Any) -> None:
         if step == target_size:
@@ -91,10 +88,8 @@ def reduce(variant: Variant) -> Function:
     target = variant.operands[OUT][1]
     real, jit, locate = arithmetic.real, arithmetic.jit, _locator(arrays, arithmetic)
     elements, carry = operands.elements(variant, arithmetic), arithmetic.carry()
-    add, wanted = (
-        terms.adder(variant.term, elements, arithmetic),
-        operands.any_weight(elements, arithmetic),
-    )
+    add = terms.adder(variant.term, elements, arithmetic)
+    wanted = operands.any_weight(elements, arithmetic)
     fetch_weight, fetch_rest, fetch_divisor = (
         operands.for_each(variant, roles, operands.tile_fetcher, arithmetic)
         for roles in (
@@ -192,19 +187,15 @@ def backward(variant: Variant) -> Function:
     # The scale travels in the place, as its bits, after the addresses.
     decode = arithmetic.decoder("float64")
     elements["scale"] = arithmetic.jit(lambda place, i: decode(place[arrays]))
-    add, wanted = (
-        terms.adder(variant.term, elements, arithmetic),
-        operands.any_weight(elements, arithmetic),
-    )
+    add = terms.adder(variant.term, elements, arithmetic)
+    wanted = operands.any_weight(elements, arithmetic)
     fetch_weight, fetch_rest = (
         operands.for_each(variant, roles, operands.stretch_fetcher, arithmetic)
         for roles in (lambda role: role == "weight", lambda role: role not in ("out", "weight"))
     )
     encode, target_at, size = arithmetic.encoder(target), pointer_to(WORD[target]), ITEMSIZE[target]
-    new_place, new_buffers = (
-        stack_buffer(np.int64, arrays + 1),
-        stack_buffer(np.int8, arrays * BUFFER_BYTES),
-    )
+    new_place = stack_buffer(np.int64, arrays + 1)
+    new_buffers = stack_buffer(np.int8, arrays * BUFFER_BYTES)
     plan_at = _plan_at(BackwardArguments, 1)
     nothing = real(0.0 if "weight" in elements else -0.0)  # adding -0.0 is no instruction
 

@@ -37,11 +37,13 @@ class GeluReduce(torch.autograd.Function):
             ctx.needs_input_grad,
         )
         given = incoming, x, weight, bias, ctx.request
+        if not (for_weight or for_bias):
+            return route(*given, "x", False)[0], None, None, None
         gradients: dict[str, Tensor] = {}
         # x's gradient goes with the bias's if it can, since they have the same terms.
-        for of, needed in (("bias", for_bias), ("weight", for_weight), ("x", for_x)):
-            if needed and of not in gradients:
-                pair = for_x and of != "x" and "x" not in gradients
+        for of, needed in (("bias", for_bias), ("weight", for_weight)):
+            if needed:
+                pair = for_x and "x" not in gradients
                 gradients.update(zip((of, "x"), route(*given, of, pair)))  # noqa: B905
         return gradients.get("x"), gradients.get("weight"), gradients.get("bias"), None
 

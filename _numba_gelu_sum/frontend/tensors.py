@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..core import operands, passes, program
-from ..core.jobs import OUT
+from ..core.jobs import OUT, Job
 from ..core.operands import ITEMSIZE, PACKET, View
 from ..core.passes import Request
 from . import arguments, backends, interfaces, plan_cache, torch_internals
@@ -153,18 +153,23 @@ def _plan_backward(
 
     A call inserts the address of the first at OUT, and appends that of the second.
     """
-    addresses, views, memory = _describe(tensors)
-    for name, gradient in zip(("out", "gradient"), gradients, strict=False):
-        views[name] = interfaces.describe_by_strides(gradient, name)[1]
+    addresses, inputs, memory = _describe(tensors)
+    named = zip(("out", "gradient"), gradients, strict=False)
+    outputs = {name: interfaces.describe_by_strides(tensor, name)[1] for name, tensor in named}
+    views = {"x": inputs["x"], "out": outputs["out"]} | inputs | outputs
     device = gradients[0].get_device()
     jobs = passes.backward(views, request, of, backends.backend(device).fuses)
-    x, *inputs = tensors
-    plan = _plan(jobs, [x, "out", *inputs, *["gradient"][: len(gradients) - 1]], request, device)
+    plan = _plan(jobs, views, request, device)
     return _remembered(question, plan, tensors.values(), memory), addresses
 
 
 def run_backward(
-    question: Any, call: Any, given: Mapping[str, Tensor], request: Request, of: str, pair: bool
+    question: Hashable,
+    call: Call | None,
+    given: Mapping[str, Tensor],
+    request: Request,
+    of: str,
+    pair: bool,
 ) -> list[Tensor]:
     """The gradient `of` one input and, for a `pair`, x's. `call` is what `recall` gave."""
     if not call:
@@ -185,15 +190,14 @@ def _describe(tensors: Mapping[str, Tensor]) -> tuple[list[int], dict[str, View]
     views, memory = {}, []
     for argument, tensor in tensors.items():
         address, view = interfaces.describe_tensor(tensor, argument)
-        memory.append(
-            (len(addresses), view.phase, ITEMSIZE[view.dtype], check_storage(tensor, view))
-        )
+        extent = check_storage(tensor, view)
+        memory.append((len(addresses), view.phase, ITEMSIZE[view.dtype], extent))
         addresses.append(address)
         views[argument] = view
     return addresses, views, memory
 
 
-def _plan(jobs: Any, arrays: Iterable[str], request: Request, device: int) -> TensorPlan:
+def _plan(jobs: Sequence[Job], arrays: Iterable[str], request: Request, device: int) -> TensorPlan:
     return TensorPlan(request, program.build(backends.backend(device), jobs, arrays), device)
 
 

@@ -73,10 +73,8 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
         else:
             store_zeros(place, where)
 
-    load_weights, load_packets = (
-        for_each_packet(operands.load_weight),
-        for_each_packet(load_if_wanted),
-    )
+    load_weights = for_each_packet(operands.load_weight)
+    load_packets = for_each_packet(load_if_wanted)
     store_packets = for_each_packet(store_packet)
 
     def gelu_sum_backward(addresses: Any, plan: Any) -> None:

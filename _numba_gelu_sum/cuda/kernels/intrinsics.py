@@ -13,6 +13,7 @@ from ...core.operands import ITEMSIZE
 from ...numerics.arithmetic import Arithmetic, Function
 from ...numerics.calls import indexed_call
 
+FIRST_STRIDE = 3  # among the fields of an axis, as `locate` takes it
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _REGISTER = {"i16": "h", "i32": "r", "i64": "l", "float": "f"}
 
@@ -121,7 +122,7 @@ def locate(typing: Any, index: Any, axes: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         rest, table = args
-        offsets = [_I64(0) for _ in fields[3:]]
+        offsets = [_I64(0) for _ in fields[FIRST_STRIDE:]]
         for a in range(axes.count):
             size, magic, shift, *strides = (builder.extract_value(table, [a, k]) for k in fields)
             position = rest
@@ -135,7 +136,7 @@ def locate(typing: Any, index: Any, axes: Any) -> Any:
                 offsets[k] = builder.add(offsets[k], product)
         return context.make_tuple(builder, signature.return_type, offsets)
 
-    return types.UniTuple(types.int64, len(fields[3:]))(scalar, axes), generate
+    return types.UniTuple(types.int64, len(fields[FIRST_STRIDE:]))(scalar, axes), generate
 
 
 def _access(dtype: str, width: int) -> tuple[str, int]:

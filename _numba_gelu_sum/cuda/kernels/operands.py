@@ -1,16 +1,6 @@
 """Reads a job's operands, one load of x at a time, and adds up their terms.
 
-For each load of `width` elements of x, an operand is read in the cheapest way that it allows:
-
-    wide     its elements are adjacent and aligned: one load, or a few if they are larger than x's
-    repeat   they are all the same element: one load
-    pair     it is constant along rows, and a load may run from one into the next: two loads
-    gather   anything else: one load for each
-    staged   as wide, from shared memory
-
-What is read waits in 32-bit registers, as it came, until its term is computed. A *place* says
-which: (held, lane, words, load). Held operands are in held[] at `lane`, and the others in words[]
-at `load`.
+`reader` has the ways to read one, and says what a *place* is.
 """
 
 import functools
@@ -21,12 +11,12 @@ import numpy as np
 from numba import cuda
 
 from ...core.jobs import OUT, Term, X
-from ...core.operands import ITEMSIZE, PACKET
 from ...numerics import terms
 from ...numerics.arithmetic import Function
 from ..plan import Read
 from . import blocks, intrinsics
 from .intrinsics import CudaArithmetic
+from .reader import Reader
 
 # (the operand's index in the job, its Read) -> address(where, j), of element j of a load.
 Addressing = Callable[[int, Read], Function]
@@ -55,7 +45,7 @@ class Operands:
         """
         self._arithmetic, jit = arithmetic, arithmetic.jit
         indices = {read.role: at + OUT if at else X for at, read in enumerate(reads)}
-        inputs = {r.role: _Operand(r, width, arithmetic) for r in reads if r.role != "gradient"}
+        inputs = {r.role: Reader(r, width, arithmetic) for r in reads if r.role != "gradient"}
         self.held_words = sum(one.registers for one in inputs.values() if one.read.held)
         self.words = sum(one.registers for one in inputs.values()) - self.held_words
 
@@ -161,14 +151,9 @@ def one_at_a_time(
     """add(total, where, scale) -> total + one term, for the elements that fill no whole load."""
     singly = [Read(read.role, read.dtype, "repeat") for read in reads]
     one = Operands(singly, 1, addressing, term, arithmetic, scaled)
-    length, wanted, add, store, store_zeros = (
-        one.words,
-        one.wanted,
-        one.add,
-        one.store,
-        one.store_zeros,
-    )
+    length, wanted, add = one.words, one.wanted, one.add
     load_weight, load_rest = one.load_weight, one.load_rest
+    store, store_zeros = one.store, one.store_zeros
 
     def add_element(total: Any, where: Any, scale: Any) -> Any:
         words = cuda.local.array(length, np.int32)
@@ -182,81 +167,3 @@ def one_at_a_time(
         return add(total, place, 0)
 
     return arithmetic.jit(add_element)
-
-
-class _Operand:
-    """How one operand's share of a load is fetched, and lies in registers."""
-
-    def __init__(self, read: Read, width: int, arithmetic: CudaArithmetic) -> None:
-        self.read, self.arithmetic, self.size = read, arithmetic, ITEMSIZE[read.dtype]
-        together, repeated = read.way in ("wide", "staged"), read.way == "repeat"
-        self.part_elements = min(width, PACKET // self.size) if together else 1
-        self.parts = 1 if repeated else width // self.part_elements
-        self.part_registers = max(1, self.part_elements * self.size // 4)
-        self.registers = self.parts * self.part_registers
-        if read.way == "pair":  # its first and last elements, and then the first one's count
-            self.parts, self.registers = 2, 2 * self.part_registers + 1
-        self.part_step = width - 1 if read.way == "pair" else self.part_elements
-        self.spacing = 0 if repeated else self.size if together else max(self.size, 4)  # in bytes
-
-    def place_at(self, first: int, group: int) -> None:
-        """Take the registers from `first` on, in each `group` that a lane or a load has."""
-        array, number = (0, 1) if self.read.held else (2, 3)
-        self.find = self.arithmetic.jit(lambda place: (place[array], place[number] * group + first))
-
-    def loader(self, address: Function) -> Function:
-        find, elements, registers = self.find, self.part_step, self.part_registers
-        load = intrinsics.loader(
-            self.read.dtype, self.part_elements, shared=self.read.way == "staged"
-        )
-
-        @self.arithmetic.jit
-        def load_part(k: Any, place: Any, where: Any) -> None:
-            words, at = find(place)
-            load(address(where, k * elements), words, at + k * registers)
-
-        load_parts = intrinsics.unrolled(self.parts, load_part)
-        return self.arithmetic.jit(lambda place, where: load_parts((place, where)))
-
-    def row_counter(self, left_in_row: Function) -> Function:
-        find, last = self.find, self.registers - 1
-
-        def count(place: Any, where: Any) -> None:
-            words, at = find(place)
-            words[at + last] = left_in_row(where)
-
-        return self.arithmetic.jit(count)
-
-    def element(self) -> Function:
-        find, spacing, long = self.find, self.spacing, self.size == 8
-        decode = self.arithmetic.decoder(self.read.dtype)
-
-        def element(place: Any, j: Any) -> Any:
-            words, at = find(place)
-            at += j * spacing >> 2
-            if long:
-                return decode(np.int64(np.uint32(words[at])) | words[at + 1] << 32)
-            return decode(words[at] >> 8 * (j * spacing & 3))
-
-        loaded, last = self.arithmetic.jit(element), self.registers - 1
-        if self.read.way != "pair":
-            return loaded
-
-        def one_of_two(place: Any, j: Any) -> Any:
-            (words, at), first, second = find(place), loaded(place, 0), loaded(place, 1)
-            return first if j < words[at + last] else second
-
-        return self.arithmetic.jit(one_of_two)
-
-    def any_nonzero(self, element: Function) -> Function:
-        find, registers, zero = self.find, self.parts * self.part_registers, self.arithmetic.real(0)
-        if self.read.way == "repeat":
-            return self.arithmetic.jit(lambda place: element(place, 0) != zero)
-
-        def any_nonzero(place: Any) -> Any:
-            (words, at), bits = find(place), np.int32(0)
-            for k in range(registers):
-                bits = np.int32(bits | words[at + k])
-            return bits != 0
-
-        return self.arithmetic.jit(any_nonzero)

@@ -25,6 +25,7 @@ from ...core.operands import ITEMSIZE, PACKET
 from ...numerics.arithmetic import Function
 from ..plan import Read, Variant
 from . import blocks, intrinsics
+from .intrinsics import FIRST_STRIDE
 from .operands import Operands, one_at_a_time
 
 
@@ -49,7 +50,8 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
     @jit
     def element_stride(plan: Any, k: Any) -> Any:
         """Between the elements of one load of operand k. The axes count whole loads."""
-        return (plan.kept[0][3 + k] if columns else plan.reduced[0][3 + k]) >> width_log2
+        axis = plan.kept[0] if columns else plan.reduced[0]
+        return axis[FIRST_STRIDE + k] >> width_log2
 
     def addressing(k: int, read: Read) -> Function:
         gathered, itemsize = read.way == "gather", ITEMSIZE[read.dtype]
@@ -64,12 +66,8 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
     reads = Read("x", source, "wide"), *variant.reads
     storing = any(read.role == "gradient" for read in reads)
     operands = Operands(reads, width, addressing, variant.term, arithmetic, scaled=storing)
-    wanted, add, store, store_zeros = (
-        operands.wanted,
-        operands.add,
-        operands.store,
-        operands.store_zeros,
-    )
+    wanted, add = operands.wanted, operands.add
+    store, store_zeros = operands.store, operands.store_zeros
     # The loads of x must wait for their weights. Those in few registers come a batch early.
     early, in_time = 0 < operands.weight_words <= 2, operands.weight_words > 2
     load_held, load_weight, load_rest = operands.load_held, operands.load_weight, operands.load_rest
@@ -86,11 +84,8 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
         @jit
         def at_lane(lane: Any, d: Any, offsets: Any, thread: Any, words: Any) -> None:
             sums, starts, held, plan = thread
-            action(
-                (held, lane, words, d * lanes + lane, plan.scale),
-                (starts, lane, offsets, plan),
-                sums,
-            )
+            place = held, lane, words, d * lanes + lane, plan.scale
+            action(place, (starts, lane, offsets, plan), sums)
 
         at_lanes = unrolled(lanes, at_lane)
 
@@ -151,11 +146,12 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
 
     def edge_addressing(k: int, read: Read) -> Function:
         itemsize, is_x = ITEMSIZE[read.dtype], k == X
-        return jit(
-            lambda where, j: (
-                where[0][k] + where[1] * (itemsize if is_x else element_stride(where[2], k))
-            )
-        )
+
+        def address(where: Any, j: Any) -> Any:
+            starts, element, plan = where
+            return starts[k] + element * (itemsize if is_x else element_stride(plan, k))
+
+        return jit(address)
 
     add_element = one_at_a_time(reads, edge_addressing, variant.term, arithmetic, storing)
 
@@ -172,7 +168,7 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
     @jit
     def start_lane(lane: Any, addresses: Any, thread: Any, owned: Any) -> None:
         (_, starts, held, plan), (slot, hop, end) = thread, owned
-        # A lane past the last slot repeats it and stores nothing.
+        # A lane past the last slot repeats it, and stores no sums.
         offsets = locate(min(index(slot + lane * hop), index(end - 1)), plan.kept)
         for k in range(arrays):
             starts[lane * arrays + k] = addresses[k] + offsets[k]
@@ -205,14 +201,11 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
         group = int32(cuda.threadIdx.y >> plan.slices_log2)
         slot = index(group * cuda.blockDim.x + cuda.threadIdx.x)
         slot = index(slot + cuda.blockIdx.x * lanes * block_slots)
-
         owned_slots = slot, block_slots, slots
 
         totals, recent = cuda.local.array(outputs, real), cuda.local.array(outputs, real)
-        starts, held = (
-            cuda.local.array(start_words, np.int64),
-            cuda.local.array(held_room, np.int32),
-        )
+        starts = cuda.local.array(start_words, np.int64)  # of each lane, in each operand
+        held = cuda.local.array(held_room, np.int32)
         thread = recent, starts, held, plan
         start_lanes((addresses, thread, owned_slots))
         for k in range(outputs):

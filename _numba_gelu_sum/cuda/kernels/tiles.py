@@ -14,6 +14,7 @@ from ...core.operands import ITEMSIZE, PACKET
 from ...numerics.arithmetic import Function
 from ..plan import Read, Variant
 from . import blocks, intrinsics
+from .intrinsics import FIRST_STRIDE
 from .operands import Operands
 
 
@@ -27,22 +28,19 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
     load_one, (_, put) = intrinsics.loader(source, 1), intrinsics.shared_access(edge_dtype)
 
     def addressing(k: int, read: Read) -> Function:
-        """`where` is (x's address in the tile, each operand's at term 0, the term, the plan)."""
-        if k == X:
-            return arithmetic.jit(lambda where, j: where[0])
-        return arithmetic.jit(
-            lambda where, j: where[1][k] + int32(where[2] + j) * where[3].reduced[0][3 + k]
-        )
+        def in_global_memory(where: Any, j: Any) -> Any:
+            _, starts, term, plan = where
+            return starts[k] + int32(term + j) * plan.reduced[0][FIRST_STRIDE + k]
+
+        return arithmetic.jit((lambda where, j: where[0]) if k == X else in_global_memory)
 
     reads = Read("x", source, "staged"), *variant.reads
     operands, arrays = Operands(reads, width, addressing, variant.term, arithmetic), len(reads) + 1
     load_held, load_weight, load_rest = operands.load_held, operands.load_weight, operands.load_rest
     wanted, subtotal = operands.wanted, operands.subtotal(width)
     held_room, load_words = max(operands.held_words, 1), operands.words
-    write, scale = (
-        blocks.writer(variant.target, 1, arithmetic),
-        blocks.scaler(1, 1, operands.elements, arithmetic),
-    )
+    write = blocks.writer(variant.target, 1, arithmetic)
+    scale = blocks.scaler(1, 1, operands.elements, arithmetic)
 
     @arithmetic.jit
     def stage(tile: Any, base: Any, first: Any, end: Any) -> None:
@@ -66,11 +64,10 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
 
     @arithmetic.jit
     def add_load(at: Any, term: Any, thread: Any) -> Any:
+        """`width` terms from the `term`th, whose x is `at` this address in the tile."""
         held, starts, plan = thread
-        place, where = (
-            (held, 0, cuda.local.array(load_words, np.int32), 0),
-            (at, starts, term, plan),
-        )
+        place = held, 0, cuda.local.array(load_words, np.int32), 0
+        where = at, starts, term, plan
         load_weight(place, where)
         if not wanted(place):
             return real(0)

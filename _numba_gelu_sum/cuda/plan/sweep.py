@@ -190,7 +190,8 @@ def _walk(job: Reduction, work: _Work, multiprocessors: int) -> _Walk:
     threads = FEW_THREADS if width > 1 and plenty else _THREADS
     if work.family == "columns" and _may_skip_loads(job):
         # Masks make the blocks' work uneven, and smaller blocks share it out better.
-        across, threads = min(across, max(_RUN // PACKET, _THREADS // max(sharing, 1))), FEW_THREADS
+        narrow = _floor_power_of_two(max(_RUN // PACKET, _THREADS // max(sharing, 1)))
+        across, threads = min(across, narrow), FEW_THREADS
     slices = _floor_power_of_two(min(sharing, threads * 3 // 2 // across))
     groups = max(1, min(threads // (across * slices), ceil_div(owners, across)))
 
