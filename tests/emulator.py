@@ -20,7 +20,7 @@ from cases import views_of
 from _numba_gelu_sum.core import passes, program
 from _numba_gelu_sum.core.operands import ITEMSIZE, extent, result_shape
 from _numba_gelu_sum.cuda import plan
-from _numba_gelu_sum.cuda.kernels import backward, blocks, operands, sweep, tiles
+from _numba_gelu_sum.cuda.kernels import backward, blocks, operands, reader, sweep, tiles
 from _numba_gelu_sum.cuda.runtime import parameters
 from _numba_gelu_sum.frontend import arguments
 from _numba_gelu_sum.numerics.arithmetic import WORD, Arithmetic
@@ -208,6 +208,7 @@ def _run(launch, stream, addresses):
         mock.patch.multiple(module, **stand_ins),
         mock.patch.multiple(blocks, **stand_ins),
         mock.patch.multiple(operands, **stand_ins),
+        mock.patch.object(reader, "intrinsics", _INTRINSICS),
         ThreadPoolExecutor(len(threads)) as pool,
     ):
         kernel = module.build(launch.variant, (9, 0))
