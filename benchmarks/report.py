@@ -228,8 +228,17 @@ def rendered(page: str) -> str:
         "forms": forms(gpu),
         "awkward": awkward(gpu),
         "sweep": sweep(gpu),
-        "other-gpu": "\n".join([ours_alone(other), small(other, ("wall",)), sweep(other)]),
-        "cpu": f"{machine(host)}\n{small(host, ('wall',))}\n{cpu(host)}",
+        "other-gpu": "\n".join(
+            [
+                ours_alone(other),
+                weighted(other, False),
+                weighted(other, True),
+                small(other, ("wall",)),
+                routes(other),
+                sweep(other),
+            ]
+        ),
+        "cpu": f"{machine(host)}\n{small(host, ('wall',))}\n{routes(host)}\n{cpu(host)}",
         "start": start(gpu, host),
     }
     text = (ROOT / page).read_text(encoding="utf-8")

@@ -5,6 +5,7 @@ import math
 from typing import NamedTuple
 from unittest import mock
 
+import pytest
 import torch
 from hypothesis import strategies as st
 
@@ -15,6 +16,11 @@ from _numba_gelu_sum.cuda import plan
 from _numba_gelu_sum.frontend import arguments, interfaces, plan_cache
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
+
+
+def thorough(*values):
+    """A slow variation, as one that compiles kernels of its own."""
+    return pytest.param(*values, marks=pytest.mark.thorough)
 
 
 class Case(NamedTuple):

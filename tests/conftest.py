@@ -38,6 +38,7 @@ def import_without(missing):
 
 def pytest_addoption(parser):
     parser.addoption("--without-private-names", action="store_true", help="test the fallbacks")
+    parser.addoption("--thorough", action="store_true", help="run slow variations on few cores too")
 
 
 def pytest_configure(config):
@@ -48,6 +49,9 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+    few_cores = (os.cpu_count() or 1) < 8
+    if item.get_closest_marker("thorough") and few_cores and not item.config.getoption("thorough"):
+        pytest.skip("too slow for so few cores; pass --thorough")
     torch.manual_seed(0)
 
 

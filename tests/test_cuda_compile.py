@@ -4,7 +4,15 @@ import re
 
 import pytest
 import torch
-from cases import FAMILIES, backward_job, gpu_launches, gpu_plan, planned_as_large, views_of
+from cases import (
+    FAMILIES,
+    backward_job,
+    gpu_launches,
+    gpu_plan,
+    planned_as_large,
+    thorough,
+    views_of,
+)
 
 import numba_gelu_sum
 from _numba_gelu_sum.core import passes
@@ -37,8 +45,18 @@ def compiled(planned, capability):
     return text
 
 
-@pytest.mark.parametrize("capability", [(7, 5), (9, 0)], ids=str)
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize(
+    ("dtype", "capability"),
+    [
+        ("float32", (9, 0)),
+        ("bfloat16", (9, 0)),
+        ("float16", (7, 5)),
+        thorough("float16", (9, 0)),
+        thorough("float32", (7, 5)),
+        thorough("bfloat16", (7, 5)),
+    ],
+    ids=str,
+)
 @pytest.mark.parametrize("case", [*FIRST_OF_EACH, "backward"], ids=str)
 @planned_as_large()
 def test_tuned_kernels_load_wide_and_stay_in_float32_registers(case, dtype, capability):

@@ -12,6 +12,7 @@ from cases import (
     operand_shapes,
     planned_as_large,
     strided_tensor,
+    thorough,
     weighted_layouts,
     weighted_tensors,
     weights,
@@ -28,11 +29,10 @@ import emulator
 @pytest.mark.parametrize(
     ("case", "dtype", "large"),
     [
-        (case, dtype, large)
+        (pytest.param if large == (dtype == torch.float32) else thorough)(case, dtype, large)
         for case in FAMILIES
         for dtype in (torch.float32, torch.bfloat16)
         for large in (False, True)
-        if not case.split or large == (dtype == torch.float32)  # these are slow to emulate
     ],
     ids=str,
 )

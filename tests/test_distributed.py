@@ -10,6 +10,7 @@ def test_dtensor_and_ddp_on_two_ranks(python, tmp_path):
         import torch, two_ranks
 
         if __name__ == "__main__":
+            two_ranks.compile_kernels()
             torch.multiprocessing.spawn(two_ranks.run, ({str(tmp_path / "rendezvous")!r},), 2)
     """
     loopback = "lo0" if sys.platform == "darwin" else "lo"

@@ -14,6 +14,7 @@ from cases import (
     assert_right_with_gradients,
     operand_shapes,
     planned_as_large,
+    thorough,
     views_of,
     weighted_layouts,
     weighted_tensors,
@@ -30,11 +31,6 @@ from numba_gelu_sum import GeluMean, GeluSum, explain, gelu_mean, gelu_sum
 INF, NAN = math.inf, math.nan
 functions = pytest.mark.parametrize("function", [gelu_sum, gelu_mean])
 INTEGERS = [getattr(torch, f"{kind}{bits}") for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
-
-
-def on_gpu_machines(*values):
-    """Each dtype compiles kernels of its own, and a machine without a GPU may have two cores."""
-    return pytest.param(*values, marks=pytest.mark.gpu)
 
 
 def test_small_exact_cases(a):
@@ -67,11 +63,11 @@ def test_each_family_weighs_every_term_once(device, case, varying):
 @pytest.mark.parametrize(
     ("dtype", "weight_dtype", "function"),
     [
-        (torch.float32, torch.float32, gelu_sum),
+        thorough(torch.float32, torch.float32, gelu_sum),
         (torch.float32, torch.float32, gelu_mean),
-        on_gpu_machines(torch.bfloat16, torch.bool, gelu_mean),
-        on_gpu_machines(torch.float16, torch.float64, gelu_sum),
-        on_gpu_machines(torch.float64, torch.bfloat16, gelu_mean),
+        thorough(torch.bfloat16, torch.bool, gelu_mean),
+        thorough(torch.float16, torch.float64, gelu_sum),
+        thorough(torch.float64, torch.bfloat16, gelu_mean),
     ],
 )
 @settings(max_examples=12)
@@ -100,7 +96,7 @@ def test_numpy_arrays_with_any_broadcast_and_reversed_axes(drawn, flips, mean):
 
 @pytest.mark.parametrize(
     "dtype",
-    [torch.bool, torch.int8, torch.uint64, *map(on_gpu_machines, INTEGERS[1:-1] + DTYPES)],
+    [torch.bool, torch.int8, torch.uint64, *map(thorough, INTEGERS[1:-1] + DTYPES)],
     ids=str,
 )
 def test_every_dtype_of_weight(device, dtype):
@@ -119,7 +115,7 @@ def test_half_inputs_are_not_rounded_after_the_bias_or_the_weight(device):
 
 @functions
 @pytest.mark.parametrize("route", ["fused", "create_graph", "torch.func"])
-@pytest.mark.parametrize("dtype", [torch.bool, torch.float32], ids=str)
+@pytest.mark.parametrize("dtype", [thorough(torch.bool), torch.float32], ids=str)
 @pytest.mark.parametrize("materialised", [False, True])
 def test_nothing_passes_a_zero_weight(device, function, dtype, route, materialised):
     x = torch.tensor([[8, NAN, 3], [INF, 10, -INF], [1, NAN, 2]], device=device)
@@ -157,7 +153,7 @@ def test_empty(device, function):
         assert_right_with_gradients(function, x, 0, weight, bias)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, thorough(torch.float64)], ids=str)
 def test_long_weighted_sums_do_not_drift(device, dtype):
     x = torch.full((1_000_003, 2), 8.1, dtype=dtype, device=device)
     weight = torch.full_like(x[:, :1], 0.1, dtype=torch.float32)
@@ -167,12 +163,13 @@ def test_long_weighted_sums_do_not_drift(device, dtype):
     assert gelu_mean(x, weight=weight).tolist() == pytest.approx(x[0].tolist(), rel=bound, abs=0)
 
 
+@pytest.mark.parametrize("form", ["none", thorough("tanh")])
 @pytest.mark.parametrize("side", [7, 45])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
-def test_a_convolutions_bias(device, side, layout):
+def test_a_convolutions_bias(device, side, layout, form):
     x = torch.randn(300_000 // (24 * side**2), 24, side, side, device=device)
     x, bias = x.to(memory_format=layout), torch.randn(24, 1, 1, device=device)
-    assert_right_with_gradients(gelu_mean, x, (2, 3), bias=bias, approximate="tanh")
+    assert_right_with_gradients(gelu_mean, x, (2, 3), bias=bias, approximate=form)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import io
 import pytest
 import torch
 import torch.nn.functional as F
-from cases import assert_right, assert_right_gradient, assert_right_with_gradients
+from cases import assert_right, assert_right_gradient, assert_right_with_gradients, thorough
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -95,7 +95,7 @@ def test_vmap_and_ordinary_backward_compose(device):
     torch.testing.assert_close(gradients(our_mean), gradients(plain_mean))
 
 
-@pytest.mark.parametrize("absent", [None, 1, 2])
+@pytest.mark.parametrize("absent", [None, thorough(1), thorough(2)])
 def test_opcheck(device, absent):
     given = [None if i == absent else t.requires_grad_() for i, t in enumerate(inputs(device))]
     (x, *others), options = given, (None, [1], False, "none")
@@ -119,7 +119,9 @@ def test_the_operators_check_their_operands(a):
             operators.gelu_reduce_weighted_backward(a[0], a, *options, a > 9, None, of)
 
 
-@pytest.mark.parametrize("options", [{"dynamic": True}, {"mode": "reduce-overhead"}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"dynamic": True}, thorough({"mode": "reduce-overhead"})], ids=str
+)
 def test_compile(device, options):
     compiled = torch.compile(gelu_mean, fullgraph=True, **options)
     for b, t in [(3, 4)] * 3 + [(5, 7)]:

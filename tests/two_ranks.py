@@ -103,6 +103,14 @@ def data_parallel(mesh):
     torch.testing.assert_close([p.grad for p in model.parameters()], expected)
 
 
+def compile_kernels():
+    """Once, before the ranks start, since each would otherwise compile them all."""
+    x, weight, bias = (torch.ones(2, dtype=torch.float64, requires_grad=True) for _ in range(3))
+    for function in (gelu_sum, gelu_mean):
+        function(x, weight=weight, bias=bias).backward()
+    gelu_mean(x, bias=bias).backward(), gelu_sum(x, weight=weight), gelu_sum(x).backward()
+
+
 def run(rank, rendezvous):
     timeout = datetime.timedelta(seconds=200)
     dist.init_process_group("gloo", f"file://{rendezvous}", timeout, 2, rank)
