@@ -216,7 +216,7 @@ def explain(x: Any, dim: _Dim = 0, *, weight: Any = None, bias: Any = None) -> s
     >>> print(explain(torch.empty(4, 14, 40)))
     job:         (4, 14, 40) float32 on cpu, dim (0,) -> (14, 40)
     kernel:      cpu tiles
-    grid:        1 task(s) in 1 batch(es)
+    grid:        one thread
     load width:  the CPU's vectors
     bytes moved: 8,960 read, 2,240 written
     scratch:     0 bytes

@@ -189,7 +189,7 @@ def backward_job(dtype):
 
 def cpu_variant(kernel, dtype):
     job = backward_job(dtype) if kernel == "backward" else gpu_plan((4, 64), 0, dtype)[0]
-    return cpu_plan.plan(job)[0].variant
+    return cpu_plan.plan(job)[0].loops[0]
 
 
 def gpu_launches(x, dim, form="none"):

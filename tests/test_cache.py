@@ -8,7 +8,7 @@ import pytest
 from cases import cpu_variant
 
 from _numba_gelu_sum.core import disk_cache
-from _numba_gelu_sum.cpu import compiler
+from _numba_gelu_sum.cpu import compiler, processor
 
 CALL = """
     import sys, torch
@@ -28,7 +28,8 @@ def test_processes_race_to_fill_it_and_the_next_compiles_nothing(python, folder,
     with ThreadPoolExecutor(3) as pool:
         scripts = [CALL.format(device) + "\n" * n for n in range(3)]
         assert {printed.split()[0] for printed in pool.map(python, scripts)} == {"16.0"}
-    (entry,) = folder.iterdir()
+    entry, *others = folder.iterdir()
+    assert len(others) == (2 if device == "cpu" else 0)  # a CPU kernel has two loops
     assert python(CALL.format(device)) == "16.0 False"
     entry.write_bytes(entry.read_bytes()[:-100])
     assert python(CALL.format(device)) == "16.0 True"
@@ -77,7 +78,7 @@ def test_the_processor_is_part_of_the_key(monkeypatch):
         disk_cache, "fetch", lambda key, build: keys.append(key) or fetch(key, build)
     )
     compiler._link(cpu_variant("reduce", "float32"))
-    assert repr(compiler._processor()) in repr(keys)
+    assert repr(processor.identity()) in repr(keys)
 
 
 def test_a_full_disk_leaves_nothing_behind(folder, monkeypatch):

@@ -1,27 +1,59 @@
-"""The CPU kernels compile to what they are meant to be."""
+"""The CPU kernels and loops compile to what they are meant to be."""
 
-import platform
+import re
 
+import numpy as np
 import pytest
-from cases import cpu_variant
+import torch
+from cases import backward_job, cpu_variant
 
-from _numba_gelu_sum.cpu import compiler
+from _numba_gelu_sum.cpu import arithmetic, compiler, plan, processor
+from _numba_gelu_sum.frontend import plan_cache
+from numba_gelu_sum import gelu_sum
 
 
+def test_a_kernel_needs_nothing_of_numba():
+    module = compiler.standalone_module(plan.plan(backward_job("float32"))[0].kernel)
+    assert all(f.name.startswith("llvm.") for f in module.functions if f.is_declaration)
+
+
+@pytest.mark.parametrize("register_bytes", [32, 64])
 @pytest.mark.parametrize("kernel", ["reduce", "backward"])
-def test_cpu_kernels_need_nothing_of_numba_and_are_vectorised(kernel):
+def test_a_loop_computes_in_whole_registers_alone(kernel, register_bytes, monkeypatch):
+    monkeypatch.setattr(processor, "register_bytes", lambda: register_bytes)
     module = compiler.standalone_module(cpu_variant(kernel, "bfloat16"))
     assert all(f.name.startswith("llvm.") for f in module.functions if f.is_declaration)
-    assert " x float>" in str(module)
+    widths = set(re.findall(r"fmul contract (<.*?>|float)", str(module)))
+    assert widths == {f"<{register_bytes // 4} x float>"}
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for an Intel processor")
-def test_intel_processors_get_their_widest_vectors(python):
-    script = """
-        from cases import cpu_variant
-        from _numba_gelu_sum.cpu import compiler
+def test_float16_without_the_instruction_that_converts_it(monkeypatch):
+    def every_value_and_gradient():
+        x = torch.from_numpy(np.arange(1 << 16).astype("u2").view("f2")).requires_grad_()
+        result = gelu_sum(x[None])
+        return result, *torch.autograd.grad(result, x, x)
 
-        module = compiler.standalone_module(cpu_variant("backward", "float32"))
-        print("fmul contract <16 x float>" in str(module))
-    """
-    assert python(script, NUMBA_CPU_NAME="skylake-avx512", NUMBA_CPU_FEATURES="+avx512f") == "True"
+    expected = every_value_and_gradient()
+    monkeypatch.setattr(arithmetic, "_converts_float16", lambda: False)
+    monkeypatch.setattr(compiler, "load", compiled_afresh(compiler.load, monkeypatch))
+    plan_cache.clear()
+    try:
+        got = every_value_and_gradient()
+    finally:
+        plan_cache.clear()
+    torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def compiled_afresh(load, monkeypatch):
+    """A `load` whose loops share nothing with those in any cache."""
+    from _numba_gelu_sum.cpu import loops
+
+    def load_afresh(variant):
+        if not variant.operands:
+            return load(variant)
+        owners.append(compiler._compile(variant))
+        return owners[-1].address
+
+    owners = []
+    monkeypatch.setattr(loops, "_arithmetic", arithmetic.CpuArithmetic)
+    return load_afresh

@@ -1,4 +1,4 @@
-"""Imports, threads, forks and long runs. Most need a new process."""
+"""Imports, threads and long runs. Most need a new process."""
 
 import os
 import sys
@@ -8,8 +8,6 @@ import torch
 
 from _numba_gelu_sum.frontend import plan_cache
 from numba_gelu_sum import gelu_sum
-
-needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
 
 def test_import_and_a_cpu_call_leave_the_process_alone(python, tmp_path):
@@ -82,27 +80,6 @@ def test_eight_threads_at_once_from_the_first_call(python, device, tmp_path):
             print(all(pool.map(work, map(float, range(8, 16)))))
     """
     assert python(script, NUMBA_GELU_SUM_CACHE_DIR=str(tmp_path)) == "True"
-
-
-@needs_fork
-@pytest.mark.parametrize("parent_runs_it", [True, False])
-def test_forked_workers(python, parent_runs_it):
-    script = f"""
-        import torch
-
-        def job(threads):
-            from numba_gelu_sum import gelu_sum
-            torch.set_num_threads(threads)
-            return set(gelu_sum(x).tolist())
-
-        x = torch.full((512, 8192), 8.0).abs()  # PyTorch's own threads have started
-        if {parent_runs_it}:
-            job(2)
-        workers = dict(num_workers=2, multiprocessing_context="fork", timeout=200)
-        loader = torch.utils.data.DataLoader([1, 2, 4, 1], None, collate_fn=job, **workers)
-        print(list(loader))
-    """
-    assert python(script) == str([{4096.0}] * 4)
 
 
 @pytest.mark.parametrize("first_call", [False, True])

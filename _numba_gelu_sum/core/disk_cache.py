@@ -5,21 +5,12 @@ import functools
 import hashlib
 import os
 import sys
-import threading
 import uuid
 from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
-
-# Held while compiling or loading. A fork waits for it, so no child inherits a compiler that
-# another thread left half way.
-lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
-    )
 
 
 def fetch(key: object, build: Callable[[], bytes]) -> bytes:

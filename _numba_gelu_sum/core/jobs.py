@@ -111,8 +111,8 @@ def reduction(
         else:
             reduced.append((size, strides))
 
-    kept.sort(key=_memory_order)
-    reduced.sort(key=_memory_order)
+    kept.sort(key=memory_order)
+    reduced.sort(key=memory_order)
     summed = merge(reduced, len(operands))
     if divisor is None:
         repeats, divisor = 1, count(summed)
@@ -178,6 +178,6 @@ def split(job: Reduction, parts: int) -> tuple[Reduction, Reduction]:
     return first, second
 
 
-def _memory_order(axis: tuple[int, tuple[int, ...]]) -> float:
+def memory_order(axis: tuple[int, tuple[int, ...]]) -> float:
     # An expanded axis goes last, so that neighbours in the order are neighbours in memory.
     return axis[1][X] or math.inf

@@ -1,27 +1,23 @@
 """A CPU kernel as an object file, and that file as a C function. A cached one needs no Numba."""
 
-import ctypes
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import llvmlite.binding as llvm
 
-from ..core import disk_cache
+from ..core import disk_cache, process
+from . import processor
 from .plan import Variant
 
 _ENTRY = "gelu_kernel"
-_PROTOTYPE = ctypes.CFUNCTYPE(None)  # with no declared argument types, ctypes converts nothing
-_loaded: dict[Variant, tuple[Callable[..., None], Any]] = {}
+_loaded: dict[Variant, tuple[int, object]] = {}
 
 
-def load(variant: Variant) -> Callable[..., None]:
-    """kernel(call, arguments), as `kernels` describes it. ctypes releases the GIL around it."""
+def load(variant: Variant) -> int:
+    """The address of one of the `kernels` or `loops`."""
     if variant not in _loaded:
-        with disk_cache.lock:
+        with process.undisturbed():
             if variant not in _loaded:
-                address, owner = _link(variant)
-                _loaded[variant] = _PROTOTYPE(address), owner
+                _loaded[variant] = _link(variant)
     return _loaded[variant][0]
 
 
@@ -37,17 +33,20 @@ def standalone_module(variant: Variant) -> Any:
     passes.add_ipsccp_pass()
     passes.add_simplify_cfg_pass()
     passes.add_global_dead_code_eliminate_pass()
-    passes.run(module, llvm.create_pass_builder(_machine(), llvm.create_pipeline_tuning_options()))
+    passes.run(
+        module,
+        llvm.create_pass_builder(processor.target_machine(), llvm.create_pipeline_tuning_options()),
+    )
     return module
 
 
 def _link(variant: Variant) -> tuple[int, object]:
     """The kernel's address, and the owner of the memory there."""
-    code = disk_cache.fetch((variant, _processor()), lambda: _object_file(variant))
+    code = disk_cache.fetch((variant, processor.identity()), lambda: _object_file(variant))
     if not code:
         compiled = _compile(variant)
         return compiled.address, compiled
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), processor.target_machine())
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     return engine.get_function_address(_ENTRY), (engine, code)
@@ -58,36 +57,17 @@ def _object_file(variant: Variant) -> bytes:
     module = standalone_module(variant)
     if any(f.is_declaration and not f.name.startswith("llvm.") for f in module.functions):
         return b""
-    return bytes(_machine().emit_object(module))
+    return bytes(processor.target_machine().emit_object(module))
 
 
 def _compile(variant: Variant) -> Any:
     import numba
     from numba import types
 
-    from ..numerics.arithmetic import CPU_OPTIONS
-    from . import kernels
-
     if numba.config.DISABLE_JIT:
         raise RuntimeError("numba_gelu_sum cannot compile its kernels: unset NUMBA_DISABLE_JIT")
-    signature = types.void(types.CPointer(types.int64), types.int64)
-    kernel = getattr(kernels, variant.kernel)(variant)
-    return numba.cfunc(signature, **CPU_OPTIONS)(kernel)
+    from ..numerics.arithmetic import CPU_OPTIONS
+    from . import kernels, loops
 
-
-@functools.cache
-def _processor() -> tuple[str, str, str]:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    try:
-        features = llvm.get_host_cpu_features().flatten()
-    except RuntimeError:  # LLVM cannot list them on every system
-        features = ""
-    return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
-
-
-def _machine() -> Any:
-    triple, name, features = _processor()
-    return llvm.Target.from_triple(triple).create_target_machine(
-        cpu=name, features=features, opt=3, jit=True
-    )
+    function = getattr(loops if variant.operands else kernels, variant.kernel)(variant)
+    return numba.cfunc(types.void(*[types.int64] * 3), **CPU_OPTIONS)(function)

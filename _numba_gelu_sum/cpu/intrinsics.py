@@ -1,15 +1,14 @@
-"""Raw memory, loop hints and one atomic: what the CPU kernels need and Numba's language lacks."""
+"""Raw memory, and a say in inlining: what the CPU kernels need and Numba's language lacks."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numba
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
-from ..numerics.arithmetic import Function
-from ..numerics.calls import indexed_call
+from ..numerics.arithmetic import CPU_OPTIONS, Function
 
 
 def pointer_to(element: Any) -> Function:
@@ -33,64 +32,52 @@ def _from_address(result: Any) -> Function:
     return at
 
 
-def stack_buffer(element: Any, length: int) -> Function:
-    """() -> a pointer to `length` elements on the stack."""
-    scalar = numba.from_dtype(element)
-
-    @intrinsic
-    def allocate(typing: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            buffer = cgutils.alloca_once(builder, context.get_value_type(scalar), size=length)
-            buffer.align = 64
-            return buffer
-
-        return types.CPointer(scalar)(), generate
-
-    return allocate
+PAIR_BYTES = 16
+pairs_at = _from_address(types.CPointer(types.UniTuple(types.int64, 2)))
+words_at = _from_address(types.CPointer(types.int64))
 
 
 @intrinsic
-def address_of(typing: Any, pointer: Any) -> Any:
+def stack_memory(typing: Any, size: Any) -> Any:
+    """The address of `size` bytes that last until the calling function returns."""
+
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.ptrtoint(args[0], ir.IntType(64))
+        memory = builder.alloca(ir.IntType(8), size=args[0])
+        memory.align = 64
+        return builder.ptrtoint(memory, ir.IntType(64))
 
-    return types.int64(pointer), generate
+    return types.int64(types.int64), generate
 
 
-def interleaved(body: Function) -> Function:
-    """run(n, arguments) calls body(i, *arguments) for i in range(n), four vectors at a time.
+@intrinsic
+def call_loop(typing: Any, address: Any, target: Any, place: Any, length: Any) -> Any:
+    """Call the C function at `address`, which is one of the `loops`."""
 
-    A polynomial is one long chain of dependent instructions. Left alone, LLVM vectorises one
-    chain at a time, and the processor mostly waits.
-    """
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * 3)
+        builder.call(builder.inttoptr(args[0], kind.as_pointer()), args[1:])
 
+    return types.void(*[types.int64] * 4), generate
+
+
+def on_integers(function: Callable[..., Any]) -> Function:
+    """Compile a function of addresses and sizes once, where Numba would for each constant."""
+    signature = (types.int64,) * function.__code__.co_argcount
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, **CPU_OPTIONS}
+    return numba.jit([signature], **options)(function)
+
+
+def _marker(*attributes: str) -> Function:
     @intrinsic
-    def run(typing: Any, n: Any, arguments: Any) -> Any:
-        emit = indexed_call(typing, body, arguments)
-
+    def mark(typing: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-            # LLVM stops at 256 bits on Intel processors unless told. llvmlite's `add` refuses this.
-            set.add(builder.function.attributes, '"prefer-vector-width"="512"')
-            with cgutils.for_range(builder, args[0]) as loop:
-                emit(context, builder, loop.index, args[1])
-                latch = builder.block
-            module = builder.module
-            hint = module.add_metadata(["llvm.loop.interleave.count", ir.IntType(32)(4)])
-            # A loop's metadata starts with a reference to itself.
-            node = ir.MDValue(module, [], name=str(len(module.metadata)))
-            node.operands = (node, hint)
-            latch.terminator.set_metadata("llvm.loop", node)
+            builder.function.attributes.update(attributes)
 
-        return types.void(types.int64, arguments), generate
+        return types.void(), generate
 
-    return run
+    return mark
 
 
-@intrinsic
-def fetch_add(typing: Any, words: Any, at: Any, amount: Any) -> Any:
-    """Add to words[at] atomically, and return what it was."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.atomic_rmw("add", builder.gep(args[0], [args[1]]), args[2], "monotonic")
-
-    return types.int64(words, types.int64, types.int64), generate
+# A function calls one of these to tell LLVM about itself. The second also keeps its loops from
+# being unrolled, which slows short ones.
+not_inlined, as_written = _marker("noinline"), _marker("noinline", "optsize")

@@ -1,7 +1,16 @@
-"""How the CPU kernels walk an array. Pure, and blind to the thread count, so bits repeat."""
+"""How the CPU kernels walk an array. Pure, and blind to the thread count, so bits repeat.
+
+A reduction works on a *tile* at a time: x's innermost axes, as many as fit in `LANES` running
+sums. The outermost of them is cut into *pieces*. If it is kept, each piece is a task of its own,
+and a thread joins neighbouring ones. If it is reduced, each piece is a *step*, and so is each
+position of the reduced axes outside the tile. After the last step, *folds* add up the tile's own
+reduced axes.
+"""
 
 import functools
+import math
 import struct
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ..core.jobs import (
@@ -13,86 +22,114 @@ from ..core.jobs import (
     Term,
     X,
     count,
+    memory_order,
+    merge,
     most_parts,
     partial_bytes,
+    scaled,
     split,
 )
-from ..core.operands import ITEMSIZE, Operand, ceil_div
+from ..core.operands import ITEMSIZE, Operand, accumulator, ceil_div
 
 LANES = 2048  # running sums in a tile: they stay in the first-level cache
-_WRAP = 512  # lanes over which a long row is wrapped; they are added up at its end
-_SHORT_RUN = 8  # below this, a strided run along a longer axis vectorises better
-_BATCH = 1 << 16  # elements that a thread claims at once
+BLOCK = 64  # terms that a loop may compute together
+MOST_OPERANDS = 7
+FOLD_LANES = 8  # in a fold's vector
+_FOLD_TERMS = 8  # that one fold adds in a row: more would cost accuracy
+_LONG_RUN = 256  # elements that make up for the cost of starting on them
+_WRAP = 512  # lanes over which a long sum is wrapped
+_LEAST_SHARED = 1 << 15  # elements that are worth waking other threads for
+_SMALL_TASK = 1 << 12  # elements that are worth a part of their own, if threads would be idle
+_WIDE_TASK = 1 << 17  # and if not, just so that each thread reads whole rows
 _ENOUGH_TASKS = 256
+
+Pair = tuple[int, int]  # a row of the table, such as an axis's size and stride
 
 
 class ReduceArguments(NamedTuple):
-    """A tile is one evenly spaced run of x, seen as (outer, rows, inner) with rows reduced.
+    """The table holds each operand's layout, kept axes and reduced axes in turn, then the folds."""
 
-    The table holds those three axes, innermost first, then the other kept and reduced ones.
-    """
-
-    tasks: int
-    batch: int  # tasks that a thread claims at once
-    step: int  # bytes between the elements of a run
-    inner_chunk: int
-    rows_chunk: int
-    outer_chunk: int
+    add: int  # the addresses of the two loops
+    write: int
+    operands: int
+    weight: int  # which of them, or -1
+    divided: int  # whether the last is a divisor
+    tile_rank: int
     kept_rank: int
     reduced_rank: int
-    tiles: int
-    steps: int  # runs that a tile adds up
-    part_steps: int
+    folds: int
+    span: int  # lanes in all the pieces together
+    piece: int  # and in one
+    kept_pieces: int
+    reduced_pieces: int
+    most_joined: int
+    part_tasks: int
+    parts: int
     part_stride: int
+    steps: int
     repeats: float
     divisor: float
 
 
 class BackwardArguments(NamedTuple):
-    """The table holds `rank` axes for each operand in turn, with that operand's stride alone."""
+    """A task is `LANES` elements. The table holds each operand's layout."""
 
-    tasks: int
-    batch: int
+    write: int
+    operands: int
+    weight: int
     elements: int
     rank: int
     scale: float
 
 
 class Variant(NamedTuple):
-    """What is fixed when a kernel is compiled."""
+    """What is fixed when a kernel or a loop is compiled."""
 
-    kernel: str  # "reduce" or "backward"
+    kernel: str  # "reduce" or "backward"; for a loop, "add" or "write"
     term: Term
-    operands: tuple[tuple[str, str], ...]  # each one's role and dtype
+    operands: tuple[tuple[str, str], ...] = ()  # of a loop: each one's role and dtype
 
 
 class Launch(NamedTuple):
-    variant: Variant
+    kernel: Variant
+    loops: tuple[Variant, ...]
     operands: tuple[Operand, ...]
     arguments: Any  # of one of the two kinds above
-    table: tuple[Axis, ...]
+    table: list[Pair]
+    tasks: int
+    elements: int
     parts: int = 1
     partial_bytes: int = 0
     dense_out_bytes: int = 0  # of a gradient, which the kernel writes from end to end
 
     @property
-    def batches(self) -> int:
-        return ceil_div(self.arguments.tasks, self.arguments.batch)
+    def shared(self) -> bool:
+        return self.tasks > 1 and self.elements >= _LEAST_SHARED
 
-    def packed(self) -> bytes:
-        """The arguments and then the table, all in 64-bit words."""
-        table = [word for size, strides in self.table for word in (size, *strides)]
+    def packed(self, loops: Sequence[int]) -> bytes:
+        """The arguments, with these addresses of the loops, and then the table, in 64-bit words."""
+        table = [word for pair in self.table for word in pair]
         kind: type = type(self.arguments)
-        return struct.pack(f"{codes(kind)}{len(table)}q", *self.arguments, *table)
+        others = self.arguments[len(loops) :]
+        return struct.pack(f"{codes(kind)}{len(table)}q", *loops, *others, *table)
 
     def describe(self) -> dict[str, str]:
         size = ITEMSIZE[self.operands[X].dtype]
-        contiguous = self.arguments.step == size
+        contiguous = self.table[1][1] == size
         return {
             "kernel": "cpu tiles",
-            "grid": f"{self.arguments.tasks} task(s) in {self.batches} batch(es)",
+            "grid": f"{self.tasks} tasks, shared out" if self.shared else "one thread",
             "load width": "the CPU's vectors" if contiguous else f"{size} bytes, gathered",
         }
+
+
+class _Tiling(NamedTuple):
+    """Where a kept or a reduced axis is cut, its pieces are the first axis of that group."""
+
+    tile: list[tuple[Axis, bool]]  # each axis, and whether it is reduced
+    piece: int  # positions of the last of them
+    kept: list[Axis]
+    reduced: list[Axis]
 
 
 @functools.cache
@@ -105,85 +142,154 @@ def plan(job: Job) -> tuple[Launch, ...]:
     if isinstance(job, Elementwise):
         return (_backward(job),)
     whole = _reduce(job, 1)
-    elements, steps = count(job.kept) * count(job.reduced), whole.arguments.steps
-    parts = min(_ENOUGH_TASKS, elements // (2 * _BATCH)) // whole.arguments.tiles
-    parts = min(parts, steps // 16, most_parts(job))
+    parts = _parts(job, whole)
     if parts < 2:
         return (whole,)
-    parts = ceil_div(steps, ceil_div(steps, parts))
     first, second = split(job, parts)
     return _reduce(first, parts), _reduce(second, 1)
 
 
-def _variant(kernel: str, job: Job) -> Variant:
-    return Variant(kernel, job.term, tuple([(one.role, one.dtype) for one in job.operands]))
+def _parts(job: Reduction, whole: Launch) -> int:
+    """Into how many to split each sum. A power of two, since thread counts mostly are."""
+    elements, arguments = whole.elements, whole.arguments
+    if elements < _LEAST_SHARED:
+        return 1
+    for_threads = min(_ENOUGH_TASKS, elements // _SMALL_TASK) // whole.tasks
+    wide_tasks = ceil_div(whole.tasks, min(arguments.most_joined, arguments.kept_pieces))
+    for_width = min(_ENOUGH_TASKS, elements // _WIDE_TASK) // wide_tasks
+    # Beyond the root, adding up the parts takes longer than computing one.
+    most = min(math.isqrt(count(job.reduced)), arguments.steps // 2, most_parts(job))
+    return 1 << min(max(for_threads, for_width), most).bit_length() >> 1
 
 
 def _backward(job: Elementwise) -> Launch:
-    elements = count(job.axes[X])
-    rank = max(2, *map(len, job.axes))  # the kernel walks two axes at a time
-    table = tuple(a for axes in job.axes for a in (*axes, *[Axis(1, (0,))] * (rank - len(axes))))
-    tasks, batch = ceil_div(elements, LANES), 2 * _BATCH // LANES
+    elements, layouts = count(job.axes[X]), _layouts(job, job.axes)
+    rank = len(layouts[X]) - 1
     return Launch(
-        _variant("backward", job),
+        Variant("backward", _identity("float64")),
+        (Variant("write", job.term, tuple([(one.role, one.dtype) for one in job.operands])),),
         job.operands,
-        BackwardArguments(tasks, batch, elements, rank, job.scale),
-        table,
+        BackwardArguments(0, len(job.operands), _weight(job), elements, rank, job.scale),
+        [pair for layout in layouts for pair in layout],
+        tasks=ceil_div(elements, LANES),
+        elements=elements,
         dense_out_bytes=elements * ITEMSIZE[job.operands[OUT].dtype],
     )
 
 
 def _reduce(job: Reduction, parts: int) -> Launch:
-    kept, reduced = list(job.kept), list(job.reduced)
-    step, inner, rows, outer = _take_run(kept, reduced)
-    inner_chunk = ceil_div(inner.size, ceil_div(inner.size, LANES))
-    rows_chunk = outer_chunk = 1
-    if inner.size * rows.size <= _WRAP:
-        rows_chunk = rows.size
-        outer_chunk = min(outer.size, LANES // (inner.size * rows.size))
-    elif inner.size <= _WRAP:
-        rows_chunk = _WRAP // inner.size
+    tile, piece, kept, reduced = _tiling(job)
+    *inner, (cut, cut_is_reduced) = tile
+    below, pieces = math.prod([axis.size for axis, _ in inner]), ceil_div(cut.size, piece)
+    folds = _folds([*[(axis.size, summed) for axis, summed in inner], (piece, cut_is_reduced)])
 
-    tiles = ceil_div(inner.size, inner_chunk) * ceil_div(outer.size, outer_chunk) * count(kept)
-    steps = ceil_div(rows.size, rows_chunk) * count(reduced)
-    task_elements = count(job.kept) * count(job.reduced) // (tiles * parts)
+    def tile_axes(k: int) -> tuple[Axis, ...]:
+        of_result = job.operands[k].role in ("out", "divisor")  # these meet the tile once folded
+        axes = [(a.size, (a.strides[k],)) for a, summed in tile if not (summed and of_result)]
+        return merge(axes, 1)
+
+    layouts, table = _layouts(job, map(tile_axes, range(len(job.operands)))), []
+    for k, layout in enumerate(layouts):
+        table += layout + [(size, strides[k]) for size, strides in kept + reduced]
     arguments = ReduceArguments(
-        tasks=tiles * parts,
-        batch=ceil_div(_BATCH, max(task_elements, 1)),
-        step=step,
-        inner_chunk=inner_chunk,
-        rows_chunk=rows_chunk,
-        outer_chunk=outer_chunk,
+        add=0,
+        write=0,
+        operands=len(job.operands),
+        weight=_weight(job),
+        divided=job.operands[-1].role == "divisor",
+        tile_rank=len(layouts[X]) - 1,
         kept_rank=len(kept),
         reduced_rank=len(reduced),
-        tiles=tiles,
-        steps=steps,
-        part_steps=ceil_div(steps, parts),
+        folds=len(folds),
+        span=below * cut.size,
+        piece=below * piece,
+        kept_pieces=1 if cut_is_reduced else pieces,
+        reduced_pieces=pieces if cut_is_reduced else 1,
+        most_joined=LANES // (below * piece),
+        part_tasks=count(kept),
+        parts=parts,
         part_stride=partial_bytes(job),
+        steps=count(reduced),
         repeats=job.repeats,
         divisor=job.divisor,
     )
-    table = inner, rows, outer, *kept, *reduced
-    scratch = parts * partial_bytes(job) if parts > 1 else 0
-    return Launch(_variant("reduce", job), job.operands, arguments, table, parts, scratch)
+    return Launch(
+        Variant("reduce", _identity(job.term.dtype)),
+        _reduce_loops(job),
+        job.operands,
+        arguments,
+        table + folds,
+        tasks=parts * count(kept),
+        elements=count(job.kept) * count(job.reduced),
+        parts=parts,
+        partial_bytes=parts * partial_bytes(job) if parts > 1 else 0,
+    )
 
 
-def _take_run(kept: list[Axis], reduced: list[Axis]) -> tuple[int, Axis, Axis, Axis]:
-    """Remove the (inner, rows, outer) axes that form the best evenly spaced run of x."""
-    absent = Axis(1, (0,) * len(kept[0].strides))
+def _reduce_loops(job: Reduction) -> tuple[Variant, Variant]:
+    """The first need not know the result's dtype, so that more jobs share it."""
+    sums, out = _identity(job.term.dtype), job.operands[OUT].dtype
+    read = [(one.role, one.dtype) for one in job.operands if one.role != "divisor"]
+    read[OUT] = "out", sums.dtype
+    write = Variant("write", sums, (("x", sums.dtype), ("out", out)))
+    return Variant("add", job.term, tuple(read)), write
 
-    def run_from(step: int) -> tuple[Axis, ...]:
-        run: list[Axis] = []
-        for group in (kept, reduced, kept):
-            stride = step * count(run)
-            fits = (a for a in group if a.strides[X] == stride and a.size > 1 and a not in run)
-            run.append(next(fits, absent))
-        return tuple(run)
 
-    steps = sorted({a.strides[X] for a in kept + reduced}, key=lambda step: (step == 0, step))
-    step = max(steps, key=lambda step: min(count(run_from(step)), _SHORT_RUN))
-    inner, rows, outer = run_from(step)
-    for group, axis in ((kept, inner), (reduced, rows), (kept, outer)):
-        if axis.size > 1:
-            group.remove(axis)
-    return step, inner, rows, outer
+def _tiling(job: Reduction) -> _Tiling:
+    axes = [(axis, False) for axis in job.kept if axis.size > 1]
+    axes += [(axis, True) for axis in job.reduced if axis.size > 1]
+    axes.sort(key=lambda entry: memory_order(entry[0]))
+    tile = axes[:1] or [(job.kept[0], False)]
+    lanes, step = tile[0][0].size, tile[0][0].strides[X]
+    for axis, summed in axes[1:]:
+        gap = axis.strides[X] != lanes * step  # in x, whose tile would then have to be gathered
+        wraps = summed and lanes * axis.size > LANES
+        if lanes > LANES or (gap and lanes >= _LONG_RUN) or (wraps and lanes >= _WRAP):
+            break
+        tile.append((axis, summed))
+        lanes *= axis.size
+
+    cut, cut_is_reduced = tile[-1]
+    below = lanes // cut.size
+    wanted = _WRAP if cut_is_reduced else BLOCK if BLOCK % below == 0 else _LONG_RUN
+    piece = min(ceil_div(wanted, below), cut.size)
+    pieces = Axis(ceil_div(cut.size, piece), scaled(cut.strides, piece))
+    outside = [(pieces, cut_is_reduced)] * (pieces.size > 1) + axes[len(tile) :]
+    kept = [axis for axis, summed in outside if not summed]
+    reduced = [axis for axis, summed in outside if summed]
+    return _Tiling(tile, piece, kept, reduced if count(job.reduced) else [*job.reduced])
+
+
+def _folds(tile: Sequence[tuple[int, bool]]) -> list[Pair]:
+    """Each (length, width) wraps every group of `length` lanes round `width` lanes."""
+    folds: list[Pair] = []
+    inner = 1
+    for size, summed in tile:
+        rows, own = size, []
+        while summed and rows > 1:
+            left = ceil_div(rows, _FOLD_TERMS)
+            if inner == 1:  # come down to one vector or less, and then add neighbours
+                left = min(ceil_div(left, FOLD_LANES) * FOLD_LANES, 1 << rows.bit_length() >> 1)
+            own.append((2, 1) if left == rows else (rows * inner, left * inner))
+            rows = rows // 2 if left == rows else left
+        folds, inner = own + folds, inner * size  # outer axes first: their vectors are fuller
+    return folds
+
+
+def _layouts(job: Job, operand_axes: Iterable[Sequence[Axis]]) -> list[list[Pair]]:
+    """For each operand (itemsize, rank) and its axes, padded to one rank: a gather needs two."""
+    own = [[(size, stride) for size, (stride,) in axes] for axes in operand_axes]
+    rank = max(2, *map(len, own))
+    return [
+        [(ITEMSIZE[operand.dtype], rank), *pairs, *[(1, 0)] * (rank - len(pairs))]
+        for operand, pairs in zip(job.operands, own, strict=True)
+    ]
+
+
+def _weight(job: Job) -> int:
+    roles = [operand.role for operand in job.operands]
+    return roles.index("weight") if "weight" in roles else -1
+
+
+def _identity(dtype: str) -> Term:
+    return Term("identity", "none", accumulator(dtype))

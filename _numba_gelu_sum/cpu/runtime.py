@@ -1,73 +1,36 @@
-"""The CPU back end, which runs a kernel on the calling thread and on helpers from one pool.
+"""The CPU back end, which runs a kernel on the calling thread or on a team that is lent to it.
 
-The pool is Python's, not OpenMP's: it survives a fork, and any number of callers may share it.
+A launch is one native call, and the team has finished when it returns. So an exception, as from
+Ctrl-C, can never leave a thread writing to memory that has been freed.
 """
 
-import contextlib
 import ctypes
+import functools
 import mmap
-import os
+import struct
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 from ..core.jobs import OUT, Job, Reduction
+from ..core.process import is_forked
 from ..core.program import Launcher
 from . import compiler
-from .plan import Launch, plan
+from .plan import MOST_OPERANDS, Launch, plan
 
-_BATCHES_PER_THREAD = 2  # waking a helper for less costs more than it saves
 _HUGE_PAGE = 2 << 20
-_pool: ThreadPoolExecutor
-
-
-def _new_pool() -> None:
-    global _pool
-    _pool = ThreadPoolExecutor(os.cpu_count() or 1, "numba_gelu_sum")
-
-
-_new_pool()  # threads start on demand
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_new_pool)
-
-
-def _share(work: Callable[[], None], threads: int) -> None:
-    """Run `work` here and on helpers. Whatever happens, no helper runs after the return."""
-
-    def assist(ticket: Future[None]) -> None:
-        if ticket.set_running_or_notify_cancel():
-            try:
-                work()
-            finally:
-                ticket.set_result(None)
-
-    tickets: list[Future[None]] = [Future() for _ in range(threads - 1)]
-    try:
-        # With no thread to be had (at exit, or at a limit) the caller does all the work.
-        with contextlib.suppress(RuntimeError):
-            for ticket in tickets:
-                _pool.submit(assist, ticket)
-        work()
-    finally:
-        for ticket in [ticket for ticket in tickets if not ticket.cancel()]:
-            ticket.result()
-
-
-def _ask_for_huge_pages(address: int, length: int) -> None:
-    """Faulting in a fresh gradient 4 KiB at a time takes longer than computing it."""
-    if hasattr(mmap, "MADV_HUGEPAGE"):
-        skipped = -address % _HUGE_PAGE
-        start, size = (
-            ctypes.c_void_p(address + skipped),
-            (length - skipped) // _HUGE_PAGE * _HUGE_PAGE,
-        )
-        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)  # only a hint
+_KERNEL = ctypes.CFUNCTYPE(None)  # with no declared argument types, ctypes converts nothing
+_word: Any = ctypes.c_int64.from_param  # a 64-bit argument for such a function
+_ZERO, _ONE = _word(0), _word(1)
 
 
 class Cpu:
-    """The `Backend`. `thread_count` is asked at each call."""
+    """The `Backend`.
 
-    def __init__(self, thread_count: Callable[[], int]) -> None:
-        self._thread_count = thread_count
+    parallel_for(begin, end, grain, kernel, call) is a C function that shares out the tasks.
+    """
+
+    def __init__(self, parallel_for: Callable[..., int] | None) -> None:
+        self._parallel_for = parallel_for
 
     def plan(self, job: Job) -> tuple[Launch, ...]:
         return plan(job)
@@ -76,20 +39,38 @@ class Cpu:
         return False
 
     def load(self, launch: Launch) -> Launcher:
-        kernel, arguments = compiler.load(launch.variant), launch.packed()
-        most_threads, dense_out_bytes = (
-            launch.batches // _BATCHES_PER_THREAD,
-            launch.dense_out_bytes,
-        )
-        new_call = ctypes.c_int64 * (len(launch.operands) + 1)
+        kernel = _KERNEL(compiler.load(launch.kernel))
+        packed = launch.packed([compiler.load(loop) for loop in launch.loops])
+        pack_addresses = _address_packer(len(launch.operands))
+        tasks, parallel_for = _word(launch.tasks), self._parallel_for if launch.shared else None
+        dense_out_bytes = launch.dense_out_bytes
 
         def run(stream: int, addresses: Sequence[int]) -> None:
-            call = new_call(*addresses)
-            if most_threads < 2:
-                kernel(call, arguments)
-                return
+            call = pack_addresses(*addresses) + packed
             if dense_out_bytes >= _HUGE_PAGE * 2:
                 _ask_for_huge_pages(addresses[OUT], dense_out_bytes)
-            _share(lambda: kernel(call, arguments), min(self._thread_count(), most_threads))
+            # After a fork, OpenMP would wait for ever for the parent's threads.
+            if parallel_for is None or is_forked():
+                kernel(_ZERO, tasks, call)
+            elif parallel_for(_ZERO, tasks, _ONE, kernel, call):
+                raise RuntimeError("PyTorch's threads could not run the kernel")
 
         return run
+
+
+@functools.cache
+def _address_packer(operands: int) -> Callable[..., bytes]:
+    return struct.Struct(f"{operands}Q{8 * (MOST_OPERANDS - operands)}x").pack
+
+
+def _ask_for_huge_pages(address: int, length: int) -> None:
+    """Faulting in a fresh gradient 4 KiB at a time takes longer than computing it."""
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -address % _HUGE_PAGE
+        size = (length - skipped) // _HUGE_PAGE * _HUGE_PAGE
+        _libc().madvise(_word(address + skipped), _word(size), mmap.MADV_HUGEPAGE)  # only a hint
+
+
+@functools.cache
+def _libc() -> Any:
+    return ctypes.CDLL(None)

@@ -1,12 +1,15 @@
 """The back end of each device, imported when it is first used."""
 
+import ctypes
 import functools
+import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ..core.process import undisturbed
 from ..core.program import Backend
 from ..cuda.runtime import toolkit
 
@@ -21,6 +24,7 @@ def plain_kernel(define: Callable[[], Any]) -> Callable[[], Any]:
     """Decorates the function that defines the plain kernel, which lives above this package."""
 
     @functools.cache
+    @undisturbed()
     @functools.wraps(define)
     def defined_once() -> Any:
         from ..cuda.runtime import compiler
@@ -34,15 +38,26 @@ def plain_kernel(define: Callable[[], Any]) -> Callable[[], Any]:
 
 
 @functools.cache
+@undisturbed()
 def backend(device: int) -> Backend:
     if device != CPU:
         return gpu(device)
     from ..cpu.runtime import Cpu
 
-    return Cpu(torch.get_num_threads)
+    return Cpu(_parallel_for())
+
+
+def _parallel_for() -> Callable[..., int] | None:
+    """The way to PyTorch's own threads, from its stable C interface."""
+    names = {"darwin": "libtorch_cpu.dylib", "win32": "torch_cpu.dll"}
+    try:
+        return ctypes.CDLL(names.get(sys.platform, "libtorch_cpu.so")).torch_parallel_for
+    except (AttributeError, OSError):  # an unusual build, on which we keep to one thread
+        return None
 
 
 @functools.cache
+@undisturbed()
 def gpu(index: int) -> "Gpu":
     cuda_driver()
     from ..cuda.runtime.launch import Gpu
@@ -51,6 +66,7 @@ def gpu(index: int) -> "Gpu":
 
 
 @functools.cache
+@undisturbed()
 def cuda_driver() -> ModuleType:
     try:
         toolkit.require()
@@ -60,6 +76,6 @@ def cuda_driver() -> ModuleType:
             "numba_gelu_sum needs Numba's CUDA compiler for a CUDA input. Install it with:\n"
             f'    pip install "numba-cuda[cu{major}]>=0.30.4,<0.31"'
         ) from error
-    from ..cuda.runtime import driver
+    from ..cuda.runtime import driver, lifetimes  # noqa: F401 (so that it too loads undisturbed)
 
     return driver

@@ -1,6 +1,7 @@
 """Every kind of array as an address and a `View`, by way of the array interfaces."""
 
 import functools
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -30,7 +31,8 @@ def describe_by_strides(tensor: Tensor, argument: str) -> tuple[int, View]:
 
 def describe_array(array: Any, interface: Mapping[str, Any], argument: str) -> tuple[int, View]:
     """`interface` is its `__cuda_array_interface__` or NumPy's `__array_interface__`."""
-    if interface.get("mask") is not None or isinstance(array, np.ma.MaskedArray):
+    masked = getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())  # `np.ma` would import it
+    if interface.get("mask") is not None or isinstance(array, masked):
         raise TypeError(f"{argument} must be a dense array, got a masked one")
     typestr, address = interface["typestr"], int(interface["data"][0] or 0)
     # bfloat16 has no type string of its own: it goes as two opaque bytes.

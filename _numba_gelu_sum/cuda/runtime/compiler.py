@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from ...core import disk_cache
+from ...core import disk_cache, process
 from ...core.jobs import OUT, X
 from ...core.operands import ITEMSIZE
 from ..plan import Launch
@@ -111,7 +111,7 @@ def load_numba_cuda() -> None:
     numba-cuda 0.30 uses a timedelta that NumPy 2.5 deprecates, and registers `np.row_stack`,
     which it no longer has.
     """
-    with disk_cache.lock, warnings.catch_warnings():
+    with process.undisturbed(), warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
         from numba import cuda
 

@@ -9,7 +9,7 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
-from ...core import disk_cache
+from ...core import process
 from ...core.jobs import Job, Reduction
 from ...core.program import Launcher
 from ..plan import Launch, Variant, fuses, plan
@@ -70,7 +70,7 @@ class Gpu:
     def _compile(self, launch: Launch) -> tuple[Any, Any, Any]:
         """The kernel's handle, what packs its parameters, and where each address goes in those."""
         variant, device = launch.variant, self.device
-        with disk_cache.lock:
+        with process.undisturbed():
             if variant not in self._kernels:
                 code = compiler.cubin(launch, device.capability, self._plain_kernel)
                 layout = parameters_of(launch)

@@ -1,0 +1,83 @@
+"""Forks and signals, which can strike while another thread, or this one, is half way through."""
+
+import contextlib
+import functools
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+_FORKED_WITHOUT_EXEC = 0x40  # among Linux's flags for a process
+_lock = threading.RLock()
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """For imports and compiles, which cannot resume: forks, other threads and Ctrl-C all wait."""
+    arrived: dict[int, tuple[Any, ...]] = {}
+
+    def postpone(handler: Any, number: int, frame: Any) -> None:
+        arrived[number] = handler, number, frame
+
+    def deliver() -> None:
+        with contextlib.ExitStack() as calls:  # each is made, even if another raises
+            for call in arrived.values():
+                calls.callback(*call)
+
+    with _lock, contextlib.ExitStack() as afterwards:
+        afterwards.callback(deliver)
+        with contextlib.suppress(ValueError):  # not the main thread, where alone handlers run
+            for number in signal.valid_signals():
+                if callable(handler := signal.getsignal(number)):
+                    signal.signal(number, functools.partial(postpone, handler))
+                    afterwards.callback(signal.signal, number, handler)
+        yield
+
+
+def is_forked() -> bool:
+    """Whether this process is a copy of another, whose threads it lacks."""
+    return _forked
+
+
+def _forked_before_import() -> bool:
+    """A sandbox may hide any one of these signs."""
+    return _flagged_by_linux() or _started_like_its_parent() or _forked_by_multiprocessing()
+
+
+def _flagged_by_linux() -> bool:
+    fields = _about("self", "stat").rpartition(b")")[2].split()
+    return len(fields) > 6 and bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
+
+
+def _started_like_its_parent() -> bool:
+    """With the same command, and the same addresses, which each exec draws afresh."""
+    names = "cmdline", "auxv"
+    return all(b"" != _about("self", name) == _about(os.getppid(), name) for name in names)
+
+
+def _forked_by_multiprocessing() -> bool:
+    method = multiprocessing.get_start_method(allow_none=True)
+    return multiprocessing.parent_process() is not None and method in ("fork", "forkserver")
+
+
+def _about(process: int | str, name: str) -> bytes:
+    try:
+        return Path(f"/proc/{process}/{name}").read_bytes()
+    except OSError:
+        return b""
+
+
+def _in_the_child() -> None:
+    global _forked
+    _forked = True
+    _lock.release()
+
+
+_forked = _forked_before_import()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_in_the_child
+    )

@@ -1,0 +1,91 @@
+"""Where the CPU's arithmetic differs from the portable one. Instructions are what limits a loop."""
+
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from ..numerics.arithmetic import Arithmetic, Function, bitcast
+from . import processor
+
+_EXP2_DEGREE = {"float32": 5, "float16": 4, "bfloat16": 4}
+
+
+class CpuArithmetic(Arithmetic):
+    def polynomial(self, lowest_first: tuple[float, ...]) -> Function:
+        """Reads its coefficients from memory that LLVM takes to be writable.
+
+        Constants would fill the registers, and leave no room to work on several vectors at once.
+        """
+        real = numba.from_dtype(self.real)
+        name = f"coefficients{hash((lowest_first, real.bitwidth))}"
+
+        @intrinsic
+        def horner(typing: Any, t: Any) -> Any:
+            def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+                values = [context.get_constant(real, c) for c in reversed(lowest_first)]
+                if (table := builder.module.globals.get(name)) is None:
+                    array = ir.Constant.literal_array(values)
+                    table = ir.GlobalVariable(builder.module, array.type, name)
+                    table.linkage, table.initializer = "linkonce_odr", array
+                whole = builder.load(table)
+                value = builder.extract_value(whole, 0)
+                for i in range(1, len(values)):
+                    product = builder.fmul(value, args[0])
+                    value = builder.fadd(product, builder.extract_value(whole, i))
+                return value
+
+            return real(real), generate
+
+        return horner
+
+    def exp2(self) -> Function:
+        if self.dtype not in _EXP2_DEGREE:
+            return super().exp2()
+        # 2 * 2**f for f within a half of 0. It is over 1, so the product below is never subnormal.
+        f = np.polynomial.chebyshev.chebpts1(64) / 2
+        powers = range(1, _EXP2_DEGREE[self.dtype] + 1)
+        fitted = np.polynomial.polynomial.polyfit(f, 2 * np.exp2(f) - 2, powers, w=np.exp2(-f))
+        doubled, at_least = self.polynomial((2, *fitted[1:])), self.at_least()
+        # Adding this rounds to an integer n, and leaves 2**(n - 1)'s exponent in the low bits.
+        rounder, lowest = np.float32(1.5 * 2**23 + 126), np.float32(-126)
+
+        def exp2(p: Any) -> Any:
+            p = at_least(p, lowest)
+            rounded = p + rounder
+            return doubled(p - (rounded - rounder)) * bitcast(np.int32(bitcast(rounded) << 23))
+
+        return self.jit(exp2)
+
+    def float16_decoder(self) -> Function:
+        return _widen_float16 if _converts_float16() else super().float16_decoder()
+
+    def half_encoder(self, dtype: str) -> Function:
+        native = dtype == "float16" and _converts_float16()
+        return _narrow_to_float16 if native else super().half_encoder(dtype)
+
+
+def _converts_float16() -> bool:
+    """Whether that is an instruction. Otherwise LLVM would call a library that may be missing."""
+    config = numba.config
+    for_this_processor = config.CPU_NAME is config.CPU_FEATURES is None and config.ENABLE_AVX
+    return bool(for_this_processor) and "+f16c" in processor.identity()[2]
+
+
+@intrinsic
+def _widen_float16(typing: Any, bits: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.fpext(builder.bitcast(args[0], ir.HalfType()), ir.FloatType())
+
+    return types.float32(types.int16), generate
+
+
+@intrinsic
+def _narrow_to_float16(typing: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(builder.fptrunc(args[0], ir.HalfType()), ir.IntType(16))
+
+    return types.int16(types.float32), generate

@@ -1,0 +1,83 @@
+"""The inner loops, one for each term. loop(target, place, length) takes addresses and a count.
+
+The *place* holds, for each operand, the address of `length` contiguous elements. A loop works in
+whole blocks, and its last overlaps the one before. So below `plan.BLOCK` elements it runs past
+their end, and must be given buffers.
+"""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from ..core.jobs import OUT
+from ..core.operands import ITEMSIZE
+from ..numerics import terms
+from ..numerics.arithmetic import WORD, Arithmetic, Function
+from . import vectors
+from .arithmetic import CpuArithmetic
+from .intrinsics import pointer_to, words_at
+from .plan import BLOCK, Variant
+from .vectors import only, store
+
+# Loops share their helpers, each of which takes a tenth of a second to compile.
+_arithmetic = functools.cache(CpuArithmetic)
+
+
+def add(variant: Variant) -> Function:
+    """Adds each term to its running sum in `target`."""
+    real = _arithmetic(variant.term.dtype).real
+    size, lanes = np.dtype(real).itemsize, _block_lanes(real)
+    block, load = vectors.computer(_term(variant), real, real, lanes), vectors.loader(real, lanes)
+
+    def loop(target: Any, place: Any, length: Any) -> None:
+        done, last = 0, max(0, length - lanes)
+        while done < length:
+            first = min(done, last)
+            new, sums = block(place, first), target + first * size
+            if done + lanes > length:
+                store(sums, vectors.add(load(sums), only(new, done - first, length - first)))
+                break
+            store(sums, vectors.add(load(sums), new))
+            done += lanes
+
+    return loop
+
+
+def write(variant: Variant) -> Function:
+    """Writes each term to `target`, in the result's dtype."""
+    arithmetic, dtype = _arithmetic(variant.term.dtype), variant.operands[OUT][1]
+    term, encode = _term(variant), arithmetic.encoder(dtype)
+    size, lanes = ITEMSIZE[dtype], _block_lanes(arithmetic.real)
+    word = arithmetic.jit(lambda place, i: encode(term(place, i)))
+    block = vectors.computer(word, arithmetic.real, WORD[dtype], lanes)
+
+    def loop(target: Any, place: Any, length: Any) -> None:
+        last = max(0, length - lanes)
+        for done in range(0, length, lanes):
+            first = min(done, last)
+            store(target + first * size, block(place, first))
+
+    return loop
+
+
+def _block_lanes(real: Any) -> int:
+    return BLOCK if real is np.float32 else BLOCK // 2
+
+
+def _term(variant: Variant) -> Function:
+    """term(place, i) -> real."""
+    arithmetic, operands = _arithmetic(variant.term.dtype), enumerate(variant.operands)
+    elements = {role: _element(k, dtype, arithmetic) for k, (role, dtype) in operands if k != OUT}
+    if variant.kernel == "write" and "incoming" in elements:
+        decode = arithmetic.decoder("float64")  # a gradient's scale has the place of the result
+        elements["scale"] = arithmetic.jit(lambda place, i: decode(words_at(place)[OUT]))
+    add_term = terms.adder(variant.term, elements, arithmetic)
+    nothing = arithmetic.real(0.0 if "weight" in elements else -0.0)  # adding -0.0 is no work
+    return arithmetic.jit(lambda place, i: add_term(nothing, place, i))
+
+
+@functools.cache
+def _element(k: int, dtype: str, arithmetic: Arithmetic) -> Function:
+    at, decode = pointer_to(WORD[dtype]), arithmetic.decoder(dtype)
+    return arithmetic.jit(lambda place, i: decode(at(words_at(place)[k])[i]))

@@ -1,0 +1,51 @@
+"""What happens to a tile's running sums, other than adding terms. They lie at an address."""
+
+from typing import Any
+
+import numpy as np
+
+from ..numerics.arithmetic import Arithmetic, Function
+from . import vectors
+from .intrinsics import as_written, on_integers, pointer_to
+from .plan import FOLD_LANES
+from .vectors import add, add_neighbours, only, store
+
+
+def carrier(arithmetic: Arithmetic) -> Function:
+    """carry_all(totals, recent, length) moves all that fits from each recent sum to its total."""
+    carry, at = arithmetic.carry(), pointer_to(arithmetic.real)
+
+    def carry_all(totals: Any, recent: Any, length: Any) -> None:
+        for i in range(length):
+            at(totals)[i], at(recent)[i] = carry(at(totals)[i], at(recent)[i])
+
+    return on_integers(carry_all)
+
+
+def folder(real: Any) -> Function:
+    """fold(source, target, groups, length, width) wraps each group round `width` lanes."""
+    size, load = np.dtype(real).itemsize, vectors.loader(real, FOLD_LANES)
+    vector_bytes = FOLD_LANES * size
+
+    def fold(source: Any, target: Any, groups: Any, length: Any, width: Any) -> None:
+        as_written()
+        end, row_bytes = target + groups * width * size, width * size
+        if length == 2:
+            while target < end:
+                store(target, add_neighbours(load(source), load(source + vector_bytes)))
+                source, target = source + 2 * vector_bytes, target + vector_bytes
+            return
+        last_row = (length - 1) // width * width  # it may be short
+        # A vector may overrun into the next group's results, so the columns go from the right.
+        for column in range((width - 1) // FOLD_LANES * FOLD_LANES, -1, -FOLD_LANES):
+            group, result = source + column * size, target + column * size
+            while result < end:
+                row = group + last_row * size
+                total = only(load(row), 0, length - last_row - column)
+                while row > group:
+                    row -= row_bytes
+                    total = add(total, load(row))
+                store(result, total)
+                group, result = group + length * size, result + row_bytes
+
+    return on_integers(fold)

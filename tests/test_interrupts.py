@@ -1,0 +1,79 @@
+"""Ctrl-C, or any other signal whose handler raises, leaves memory and the library whole."""
+
+import signal
+
+import pytest
+
+from _numba_gelu_sum.core.process import undisturbed
+
+pytestmark = pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs POSIX signals")
+
+
+def test_nothing_is_written_once_a_call_has_raised(python):
+    script = """
+        import random, signal, time, numpy as np, torch
+        from numba_gelu_sum import gelu_sum
+
+        torch.set_num_threads(2)
+        x, out = np.full((120, 10240), 8, "f4"), np.zeros(10240, "f4")
+        gelu_sum(x, out=out)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        late, delays = 0, random.Random(0)
+        for _ in range(300):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, delays.uniform(1e-4, 2e-3))
+                while True:
+                    gelu_sum(x, out=out)
+            except KeyboardInterrupt:
+                out[:] = 0
+                time.sleep(2e-3)
+                late += out.any()
+        print(late, gelu_sum(x)[0])
+    """
+    assert python(script) == "0 960.0"
+
+
+def test_ctrl_c_at_every_import_of_a_first_call(python, device, tmp_path):
+    script = f"""
+        import signal, sys, torch
+        from numba_gelu_sum import gelu_sum
+
+        def interrupt(event, arguments):
+            if event == "import" and arguments[0] not in seen:
+                seen.add(arguments[0])
+                signal.raise_signal(signal.SIGINT)
+
+        x, seen, result = torch.full((2, 1), 8.0, device="{device}"), set(), []
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        sys.addaudithook(interrupt)
+        for interrupted in range(100):
+            try:
+                result.append(gelu_sum(x))
+                break
+            except KeyboardInterrupt:
+                pass
+        print(result[0].item(), interrupted > 0, any(name.startswith("numba.") for name in seen))
+    """
+    assert python(script, NUMBA_GELU_SUM_CACHE_DIR=str(tmp_path)) == "16.0 True True"
+
+
+def test_signals_are_postponed_not_lost_and_their_handlers_restored():
+    def note(number, frame):
+        events.append(number)
+
+    def refuse(number, frame):
+        raise TimeoutError
+
+    events, handlers = [], {signal.SIGUSR1: note, signal.SIGUSR2: refuse}
+    originals = {number: signal.signal(number, handler) for number, handler in handlers.items()}
+    try:
+        with pytest.raises(TimeoutError), undisturbed():
+            with undisturbed():
+                signal.raise_signal(signal.SIGUSR1)
+                signal.raise_signal(signal.SIGUSR2)
+            events.append("finished")
+        assert events == ["finished", signal.SIGUSR1]
+        assert {number: signal.getsignal(number) for number in handlers} == handlers
+    finally:
+        for number, handler in originals.items():
+            signal.signal(number, handler)
