@@ -39,7 +39,9 @@ print(time.perf_counter() - start)
 """
 
 
-def contenders(case: Case, with_compile: bool) -> dict[str, Callable[[Tensor], Tensor]]:
+def contenders(
+    case: Case, device: str, with_compile: bool
+) -> dict[str, Callable[[Tensor], Tensor]]:
     dim, form = case.dim[0] if len(case.dim) == 1 else case.dim, case.form
 
     def eager(x: Tensor) -> Tensor:
@@ -48,7 +50,7 @@ def contenders(case: Case, with_compile: bool) -> dict[str, Callable[[Tensor], T
     functions: dict[str, Callable[[Tensor], Tensor]]
     functions = {"ours": lambda x: gelu_sum(x, dim, approximate=form), "eager": eager}
     if with_compile and case.compiled_peers:
-        functions |= timing.compiled_peers(eager)
+        functions |= timing.compiled_peers(eager, device)
     return functions
 
 
@@ -102,7 +104,7 @@ def run_case(case: Case, device: str, copy_rate: float, with_compile: bool) -> d
 
         return train if case.backward else lambda: function(next(rotation))
 
-    calls = {name: prepared(f) for name, f in contenders(case, with_compile).items()}
+    calls = {name: prepared(f) for name, f in contenders(case, device, with_compile).items()}
     for name, call in calls.items():
         pieces = in_pieces(case, inputs[0], incoming, call().contiguous())
         if name == "ours":
@@ -110,6 +112,8 @@ def run_case(case: Case, device: str, copy_rate: float, with_compile: bool) -> d
         else:
             check_peer(case, name, next(pieces))
         del pieces  # it holds the outcome, which may be as large as x
+    if device == "cpu" and not case.backward:
+        calls["sum"] = prepared(lambda x: x.sum(case.dim))  # what reading x takes
     # A small call's time is the host's, which is far noisier than the GPU's.
     results = timing.measure(calls, device, rounds=101 if case.group == "small" else 7)
     if device == "cuda":
@@ -155,6 +159,15 @@ def machine(device: str) -> dict[str, Any]:
     }
 
 
+def summary(row: dict[str, Any], device: str) -> str:
+    clock = "device" if device == "cuda" and row["group"] != "small" else "wall"
+    job = "{group}: {shape} dim {dim} {dtype} {layout} ".format(**row)
+    job += row.get("kind", row.get("kernel")) + " backward" * row["backward"]
+    job += f", {torch.get_num_threads()} thread(s)" * (device == "cpu")
+    times = "  ".join(f"{name} {r[clock]:.1f}" for name, r in row["results"].items())
+    return f"{job}: floor {row['floor']:.1f}  {times} us"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"])
@@ -164,12 +177,21 @@ def main() -> None:
         help="small routes forward training weighted medium forms awkward random scaling start",
     )
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
+    parser.add_argument(
+        "--threads", nargs="+", type=int, default=[1, 4, 16], help="on a CPU, at most its cores"
+    )
     parser.add_argument("--seed", type=int, default=0, help="of the random cases")
     parser.add_argument("--output", type=Path, default=Path("benchmark.json"))
     options = parser.parse_args()
     device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
-    cases = gpu_cases(options.seed) if device == "cuda" else cpu_cases()
+    cases = (gpu_cases if device == "cuda" else cpu_cases)(options.seed)
     cases = [case for case in cases if not options.groups or case.group in options.groups]
+    with_compile, thread_counts = not options.no_compile, [torch.get_num_threads()]
+    if device == "cpu":
+        thread_counts = sorted({min(count, thread_counts[0]) for count in options.threads})
+        torch.set_num_threads(thread_counts[-1])
+        if not timing.keep_freed_memory():
+            print("Eager PyTorch may pay for page faults with this allocator.")
 
     torch.manual_seed(0)
     copy_rate = timing.copy_rate(device)
@@ -179,27 +201,22 @@ def main() -> None:
     try:
         if not options.groups or "routes" in options.groups:
             report["routes"] = []
-            for row in routes.measure(device, options.seed, not options.no_compile):
+            for row in routes.measure(device, options.seed, with_compile):
                 report["routes"].append(row)
                 print("{route}: ours {ours:.1f}  eager {eager:.1f} us".format(**row), flush=True)
-        if device == "cuda" and (not options.groups or "weighted" in options.groups):
-            report["weighted"] = []
-            for row in weighted.measure(copy_rate, not options.no_compile):
-                report["weighted"].append(row)
-                job = (
-                    "{shape} {layout} {kind} {dtype}".format(**row) + " backward" * row["backward"]
-                )
-                ratios = (
-                    f"{n} {r['device'] / row['floor']:.2f}" for n, r in row["results"].items()
-                )
-                print(f"weighted: {job}: {'  '.join(ratios)} of the floor", flush=True)
-        for case in tqdm(cases, unit="case", mininterval=1):
-            row = run_case(case, device, copy_rate, not options.no_compile)
-            report["cases"].append(row)
-            clock = "device" if device == "cuda" and case.group != "small" else "wall"
-            times = "  ".join(f"{name} {r[clock]:.1f}" for name, r in row["results"].items())
-            job = f"{case.shape} dim {case.dim} {case.dtype} {case.layout} {row['kernel']}"
-            tqdm.write(f"{case.group}: {job}: floor {row['floor']:.1f}  {times} us")
+        for threads in reversed(thread_counts):
+            torch.set_num_threads(threads)
+            if not options.groups or "weighted" in options.groups:
+                for row in weighted.measure(device, copy_rate, with_compile):
+                    report.setdefault("weighted", []).append(row | {"threads": threads})
+                    print(summary(row | {"group": "weighted"}, device), flush=True)
+            for case in tqdm(cases, unit="case", mininterval=1):
+                # Compiling takes most of the run, so fewer threads get it only for the plain cases.
+                plain = (case.group, case.dtype, case.backward) == ("medium", "float32", False)
+                compiled = with_compile and (plain or threads == thread_counts[-1])
+                row = run_case(case, device, copy_rate, compiled)
+                report["cases"].append(row | {"threads": threads})
+                tqdm.write(summary(row, device))
     finally:
         options.output.write_text(json.dumps(report).replace('{"group"', '\n{"group"') + "\n")
 

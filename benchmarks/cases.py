@@ -73,12 +73,15 @@ _TRAINING = [
     ((65536, 4096), (1,)),
     ((1024, 3072, 6, 6), (2, 3)),
 ]
-_CPU = [
-    ((8, 1024, 1024), (0,)),
-    ((64, 512, 1024), (0,)),
-    ((4096, 4096), (1,)),
-    ((1048576, 8), (0,)),
+CPU_MEDIUM = [  # sizes that models use
+    ((1, 1216, 7, 7), (2, 3)),
+    ((32, 1216, 7, 7), (2, 3)),
+    ((1, 128, 3072), (1,)),
+    ((1, 300, 48, 128), (2,)),
+    ((500000, 12), (1,)),
+    ((12, 1000, 1001), (0,)),
 ]
+_CPU_LARGE = [((64, 512, 1024), (0,)), ((4096, 4096), (1,)), ((1048576, 8), (0,))]
 _BOTH = ("float32", "bfloat16")
 
 
@@ -112,18 +115,28 @@ def gpu_cases(seed: int) -> list[Case]:
     ]
 
 
-def cpu_cases() -> list[Case]:
+def cpu_cases(seed: int) -> list[Case]:
+    medium = [("float32", False), ("bfloat16", False), ("float32", True)]
     return [
         Case("small", _SMALL, (0,)),
         Case("small", _SMALL, (0,), backward=True),
-        *(Case("forward", s, d, t) for t in _BOTH for s, d in _CPU),
-        *(Case("training", s, d, backward=True) for s, d in _CPU),
-        Case("medium", (256, 1024), (0,)),
-        Case("medium", (256, 1024), (0,), backward=True),
-        Case("medium", (64, 512, 7, 7), (2, 3)),
-        *(Case("forms", *_CPU[0], t, compiled_peers=False) for t in ("float16", "float64")),
-        *(Case("scaling", (rows, 512, 1024), (0,), compiled_peers=False) for rows in (64, 640)),
+        *(Case("medium", s, d, t, backward=b) for t, b in medium for s, d in CPU_MEDIUM),
+        *(Case("forward", s, d, t) for t in _BOTH for s, d in _CPU_LARGE),
+        *(Case("training", s, d, backward=True) for s, d in _CPU_LARGE),
+        *(Case("forms", *CPU_MEDIUM[3], t, compiled_peers=False) for t in ("float16", "float64")),
+        Case("scaling", (640, 512, 1024), (0,), compiled_peers=False),
+        *random_dense_cases(seed, 60),
     ]
+
+
+def random_dense_cases(seed: int, number: int) -> list[Case]:
+    """From a thousand elements to eight million; a third each in bfloat16 and with backward."""
+    generator, cases = random.Random(seed), []
+    for i in range(number):
+        shape, dim = _random_job(generator, 2 ** generator.uniform(10, 23))
+        dtype, backward = "bfloat16" if i % 3 == 1 else "float32", i % 3 == 2
+        cases.append(Case("random", shape, dim, dtype, backward=backward, compiled_peers=False))
+    return cases
 
 
 def random_cases(seed: int, number: int) -> list[Case]:
@@ -133,17 +146,7 @@ def random_cases(seed: int, number: int) -> list[Case]:
         dtype = ("float32", "bfloat16", "float32", "float16")[i // 2 % 4]
         least = 2 ** generator.uniform(28 if i % 2 else 10, 30 if i % 2 else 28)
         elements = least / getattr(torch, dtype).itemsize
-        rank = generator.choice([1, 2, 2, 3, 3, 3, 4, 4])
-        weights = [generator.uniform(0.15, 1) for _ in range(rank)]
-        shape = [max(2, round(elements ** (weight / sum(weights)))) for weight in weights]
-        if generator.random() < 0.5:  # most real sizes are round
-            shape = [size if size < 8 else size // 8 * 8 for size in shape]
-        longest = shape.index(max(shape))
-        shape[longest] = 1
-        shape[longest] = math.ceil(elements / math.prod(shape) / 8) * 8 + generator.choice(
-            [0, 0, 1]
-        )
-        dim = tuple(sorted(generator.sample(range(rank), generator.randint(1, max(1, rank - 1)))))
+        shape, dim = _random_job(generator, elements)
         layouts = [
             "contiguous",
             "contiguous",
@@ -152,6 +155,22 @@ def random_cases(seed: int, number: int) -> list[Case]:
             "transposed",
             "channels-last",
         ]
-        layout = generator.choice(layouts[: min(rank + 3, 6)])
-        cases.append(Case("random", tuple(shape), dim, dtype, layout, compiled_peers=False))
+        layout = generator.choice(layouts[: min(len(shape) + 3, 6)])
+        cases.append(Case("random", shape, dim, dtype, layout, compiled_peers=False))
     return cases
+
+
+def _random_job(
+    generator: random.Random, elements: float
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """A shape of about that many elements, and the axes to reduce."""
+    rank = generator.choice([1, 2, 2, 3, 3, 3, 4, 4])
+    weights = [generator.uniform(0.15, 1) for _ in range(rank)]
+    shape = [max(2, round(elements ** (weight / sum(weights)))) for weight in weights]
+    if generator.random() < 0.5:  # most real sizes are round
+        shape = [size if size < 8 else size // 8 * 8 for size in shape]
+    longest = shape.index(max(shape))
+    shape[longest] = 1
+    shape[longest] = math.ceil(elements / math.prod(shape) / 8) * 8 + generator.choice([0, 0, 1])
+    dim = tuple(sorted(generator.sample(range(rank), generator.randint(1, max(1, rank - 1)))))
+    return tuple(shape), dim

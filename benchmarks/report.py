@@ -31,7 +31,7 @@ def job(row: Row) -> str:
 def time(row: Row, name: str, clock: str = "device") -> float:
     """`compile` stands for the better of torch.compile's two modes."""
     names = ("compile", "autotune") if name == "compile" else (name,)
-    return min(row["results"][n][clock] for n in names)
+    return min(row["results"][n][clock] for n in names if n in row["results"])
 
 
 def ratio(row: Row, name: str = "ours") -> float:
@@ -81,7 +81,7 @@ def ours_alone(run: Row) -> str:
 
 
 def small(run: Row, clocks: tuple[str, ...]) -> str:
-    cases = select(run, "small")
+    cases = [row for row in select(run, "small") if row.get("threads") in (None, run["threads"])]
     names = [name for name in ("ours", "compile", "eager") if name in cases[0]["results"]]
     rows = (
         [
@@ -168,18 +168,42 @@ def sweep(run: Row) -> str:
     return table([f"{len(rows)} random cases", "geometric mean", "worst", "at"], lines)
 
 
-def cpu(run: Row) -> str:
-    def cells(row: Row) -> list[str]:
-        ours = time(row, "ours", "wall")
-        gains = [
-            f"{speedup(row, name, 'wall'):.2f}" if name in row["results"] else ""
-            for name in ("eager", "compile")
-        ]
-        name = f"{job(row)}, {row['dtype']}" + " with backward" * row["backward"]
-        return [name, f"{ours / 1e3:.1f}", *gains]
+def cpu_job(row: Row) -> str:
+    extras = " with a mask" * ("kind" in row) + " with backward" * row["backward"]
+    return f"{job(row)}, {row['dtype']}{extras}"
 
-    rows = (cells(row) for row in run["cases"] if row["group"] != "small")
-    return table(["Shape", "ours, ms", "speed-up over eager", "over compile"], rows)
+
+def cpu(run: Row) -> str:
+    by_job: dict[str, dict[int, Row]] = {}
+    for row in run["cases"] + run["weighted"]:
+        if row.get("group") not in ("small", "random"):
+            by_job.setdefault(cpu_job(row), {})[row["threads"]] = row
+    counts = sorted({row["threads"] for row in run["cases"]})
+
+    def cells(name: str, rows: dict[int, Row]) -> list[str]:
+        most = rows[counts[-1]]
+        over_eager = (f"{speedup(rows[count], 'eager', 'wall'):.2f}" for count in counts)
+        over_others = (
+            f"{speedup(most, peer, 'wall'):.2f}" if peer in most["results"] else ""
+            for peer in ("compile", "sum")
+        )
+        return [name, *over_eager, *over_others, f"{time(most, 'ours', 'wall'):,.0f}"]
+
+    header = [f"Speed-up over eager: {counts[0]} thread(s)", *map(str, counts[1:])]
+    header += [f"At {counts[-1]}: over compile", "over `x.sum`", "ours, µs"]
+    return table(["Shape", *header], (cells(*item) for item in by_job.items()))
+
+
+def cpu_sweep(run: Row) -> str:
+    lines = []
+    for count in sorted({row["threads"] for row in run["cases"]}):
+        rows = select(run, "random", threads=count)
+        gains = [speedup(row, "eager", "wall") for row in rows]
+        least, typical = min(gains), statistics.geometric_mean(gains)
+        worst = cpu_job(rows[gains.index(least)])
+        lines.append([f"{count} thread(s)", f"{typical:.2f}", f"{least:.2f}", worst])
+    title = f"Speed-up over eager, {len(rows)} random dense cases"
+    return table([title, "geometric mean", "worst", "at"], lines)
 
 
 def start(*runs: Row) -> str:
@@ -209,8 +233,11 @@ def headline(gpu: Row, host: Row) -> str:
         rows.append(
             [f"With a mask, weights or a bias, and backward, {dtype}", *gains(masked, "device")]
         )
-    on_cpu = gains(select(host, "forward", dtype="float32"), "wall")
-    rows.append([f"Large, float32, on {host['threads']} {host['device']} cores", *on_cpu])
+    plain = {"dtype": "float32", "backward": False, "threads": host["threads"]}
+    on_cpu = select(host, "medium", **plain) + select(host, "forward", **plain)
+    on_cpu = [row for row in on_cpu if row["x_bytes"] >= 1 << 20]
+    label = f"From 1 MB up, float32, on {host['threads']} {host['device']} cores"
+    rows.append([label, *gains(on_cpu, "wall")])
     return table([f"Speed-up on an {gpu['device']}", "over eager", "over `torch.compile`"], rows)
 
 
@@ -238,7 +265,8 @@ def rendered(page: str) -> str:
                 sweep(other),
             ]
         ),
-        "cpu": f"{machine(host)}\n{small(host, ('wall',))}\n{routes(host)}\n{cpu(host)}",
+        "cpu": f"{machine(host)}\n{small(host, ('wall',))}\n{routes(host)}",
+        "cpu-cases": f"{cpu(host)}\n{cpu_sweep(host)}",
         "start": start(gpu, host),
     }
     text = (ROOT / page).read_text(encoding="utf-8")

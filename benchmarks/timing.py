@@ -1,6 +1,8 @@
 """Clocks. Contenders take turns, so drift in the machine touches them alike."""
 
+import ctypes
 import itertools
+import platform
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -9,6 +11,7 @@ import torch
 
 Call = Callable[[], object]
 _MOST_CALLS = 200  # a GPU's queue holds about a thousand launches before the host must wait
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
 def measure(
@@ -16,7 +19,7 @@ def measure(
 ) -> dict[str, dict[str, float]]:
     """Median microseconds a call: `wall`, and on a GPU also `host` and `device`."""
     on_gpu = device == "cuda"
-    budget = 0.005 if on_gpu else 0.05
+    budget = 0.005 if on_gpu else 0.02
     repeats = {}
     for name, call in calls.items():
         once = min(_wall(call, 1, on_gpu)[1] for _ in range(3))
@@ -35,10 +38,22 @@ def measure(
     }
 
 
-def compiled_peers(eager: Callable[..., torch.Tensor]) -> dict[str, Callable[..., torch.Tensor]]:
+def compiled_peers(
+    eager: Callable[..., torch.Tensor], device: str
+) -> dict[str, Callable[..., torch.Tensor]]:
     torch.compiler.reset()
-    modes = {"compile": None, "autotune": "max-autotune-no-cudagraphs"}
+    modes: dict[str, str | None] = {"compile": None}
+    if device == "cuda":  # on a CPU only matrix products are tuned
+        modes["autotune"] = "max-autotune-no-cudagraphs"
     return {name: torch.compile(eager, mode=mode, dynamic=False) for name, mode in modes.items()}
+
+
+def keep_freed_memory() -> bool:
+    """Spare eager PyTorch the page faults of its temporaries, if the allocator is glibc's."""
+    if platform.libc_ver()[0] != "glibc":
+        return False
+    mallopt = ctypes.CDLL(None).mallopt
+    return bool(mallopt(_M_MMAP_MAX, 0) and mallopt(_M_TRIM_THRESHOLD, -1))
 
 
 def peak_bytes(call: Call) -> int:

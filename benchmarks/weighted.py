@@ -1,4 +1,4 @@
-"""Large inputs with a mask, weights or a bias, against the floor of the dense input."""
+"""Inputs with a mask, weights or a bias, against the floor of the dense input."""
 
 import functools
 import itertools
@@ -14,7 +14,7 @@ from _numba_gelu_sum import reference
 from numba_gelu_sum import gelu_mean, gelu_sum
 
 from . import timing
-from .cases import Case
+from .cases import CPU_MEDIUM, Case
 
 Operands = dict[str, Tensor]
 
@@ -45,11 +45,17 @@ CASES = [
     Weighted((128, 64, 254, 254), (2, 3), "bias", (64, 1, 1)),
     Weighted((128, 64, 254, 254), (2, 3), "bias", (64, 1, 1), "channels-last"),
 ]
+CPU_CASES = [  # each mask varies along the first axis and the reduced ones
+    Weighted(shape, dim, "mask", tuple(n if d in (0, *dim) else 1 for d, n in enumerate(shape)))
+    for shape, dim in CPU_MEDIUM
+]
 
 
-def measure(copy_rate: float, with_compile: bool) -> Iterator[dict[str, Any]]:
-    for dtype, case, backward in itertools.product(("float32", "bfloat16"), CASES, (False, True)):
-        yield run_case(case, dtype, backward, "cuda", copy_rate, with_compile)
+def measure(device: str, copy_rate: float, with_compile: bool) -> Iterator[dict[str, Any]]:
+    on_gpu = itertools.product(("float32", "bfloat16"), CASES, (False, True))
+    on_cpu = itertools.product(["float32"], CPU_CASES, [False])
+    for dtype, case, backward in on_gpu if device == "cuda" else on_cpu:
+        yield run_case(case, dtype, backward, device, copy_rate, with_compile)
 
 
 def run_case(
@@ -69,7 +75,7 @@ def run_case(
         "eager": eager,
     }
     if with_compile:
-        functions |= timing.compiled_peers(eager)
+        functions |= timing.compiled_peers(eager, device)
 
     def call(function: Callable[..., Tensor]) -> Operands:
         result = function(x, **operands)
@@ -92,7 +98,7 @@ def _check(
     case: Weighted, x: Tensor, operands: Operands, incoming: Tensor, calls: dict[str, Any]
 ) -> None:
     """Ours must keep its bound on a slice, and every peer must agree with ours on the whole."""
-    ours, rows = calls["ours"](), slice(math.ceil(len(x) / 32))
+    ours, rows = calls["ours"](), slice(None if 0 in case.dim else math.ceil(len(x) / 32))
     options: dict[str, Any] = {"mean": case.kind == "bias"}
     options |= {name: t[rows] if t.dim() == x.dim() else t for name, t in operands.items()}
     errors = [reference.sum_error(ours["result"][rows], x[rows], case.dim, **options)]
