@@ -8,8 +8,9 @@ READY := $(VENV)/.ready
 run: $(READY)
 	$(BIN)/python -m numba_gelu_sum $(ARGS)
 
+# The workers share the cores, so PyTorch's idle threads must sleep and not spin.
 test: $(READY)
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

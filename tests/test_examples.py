@@ -4,14 +4,18 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import timing
+
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
 @pytest.mark.parametrize("name", ["neighbour_sum", "masked_mean", "conv_pool"])
 def test_an_example_checks_itself_and_reports(device, name, monkeypatch, capsys):
     flags = ["--device", device, "--batch", "1"]
-    if device == "cpu":  # Inductor would take a minute, and another dtype needs its own kernels
-        flags += ["--no-compile", "--dtype", "float64"]
+    if device == "cpu":  # Inductor would take a minute, and so would five rounds
+        flags += ["--no-compile"]
+        measure = timing.measure
+        monkeypatch.setattr(timing, "measure", lambda calls, on, rounds: measure(calls, on, 1))
     monkeypatch.setattr(sys, "argv", [name, *flags])
     monkeypatch.syspath_prepend(EXAMPLES)
     runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")

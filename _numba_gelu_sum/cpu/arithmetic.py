@@ -21,7 +21,7 @@ class CpuArithmetic(Arithmetic):
         Constants would fill the registers, and leave no room to work on several vectors at once.
         """
         real = numba.from_dtype(self.real)
-        name = f"coefficients{hash((lowest_first, real.bitwidth))}"
+        name = f"coefficients {real} {lowest_first}"
 
         @intrinsic
         def horner(typing: Any, t: Any) -> Any:

@@ -77,8 +77,6 @@ def computer(lane: Function, real: Any, element: Any, lanes: int) -> Function:
         called = typing.resolve_function_type(function, (place, types.int64), {})
 
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            builder.function.attributes.add("nounwind")
-            builder.function.attributes.alignstack = 64  # or spilled registers straddle cache lines
             builder.function.attributes.add("nounwind")  # llvmlite drops a lone `alignstack`
             builder.function.attributes.alignstack = 64  # or a spill may straddle cache lines
             builder.fence("seq_cst", "singlethread")  # keeps loads from being hoisted out of here
