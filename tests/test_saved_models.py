@@ -16,9 +16,14 @@ SAVED = Path(__file__).parent / "saved"
 LOADERS = {
     "model.pt": lambda path: torch.load(path, weights_only=False),
     "fx.pt": lambda path: torch.load(path, weights_only=False),
-    "traced.pt": lambda path: torch.jit.load(path),
+    "traced.pt": lambda path: load_torchscript(path),
     "exported.pt2": lambda path: torch.export.load(path).module(),
 }
+
+
+def load_torchscript(path):
+    """PyTorch 2.16 keeps this loader only under a private name."""
+    return (getattr(torch.jit, "load", None) or torch.jit._serialization.load)(path)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
