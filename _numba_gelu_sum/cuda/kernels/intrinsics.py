@@ -11,7 +11,7 @@ from numba.cuda.extending import intrinsic
 
 from ...core.operands import ITEMSIZE
 from ...numerics.arithmetic import Arithmetic, Function
-from ...numerics.calls import indexed_call
+from .calls import indexed_call
 
 FIRST_STRIDE = 3  # among the fields of an axis, as `locate` takes it
 _I32, _I64 = ir.IntType(32), ir.IntType(64)

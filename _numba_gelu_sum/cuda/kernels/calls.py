@@ -1,4 +1,4 @@
-"""Lets an intrinsic of either device call a compiled function from code that it generates."""
+"""Lets an intrinsic call a compiled function from code that it generates."""
 
 from collections.abc import Callable
 from typing import Any
