@@ -15,32 +15,18 @@ _EXP2_DEGREE = {"float32": 5, "float16": 4, "bfloat16": 4}
 
 
 class CpuArithmetic(Arithmetic):
-    def polynomial(self, lowest_first: tuple[float, ...]) -> Function:
-        """Reads its coefficients from memory that LLVM takes to be writable.
+    def coefficients(self, builder: Any, constants: list[Any]) -> list[Any]:
+        """Read from memory that LLVM takes to be writable.
 
         Constants would fill the registers, and leave no room to work on several vectors at once.
         """
-        real = numba.from_dtype(self.real)
-        name = f"coefficients {real} {lowest_first}"
-
-        @intrinsic
-        def horner(typing: Any, t: Any) -> Any:
-            def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-                values = [context.get_constant(real, c) for c in reversed(lowest_first)]
-                if (table := builder.module.globals.get(name)) is None:
-                    array = ir.Constant.literal_array(values)
-                    table = ir.GlobalVariable(builder.module, array.type, name)
-                    table.linkage, table.initializer = "linkonce_odr", array
-                whole = builder.load(table)
-                value = builder.extract_value(whole, 0)
-                for i in range(1, len(values)):
-                    product = builder.fmul(value, args[0])
-                    value = builder.fadd(product, builder.extract_value(whole, i))
-                return value
-
-            return real(real), generate
-
-        return horner
+        array = ir.Constant.literal_array(constants)
+        name = f"coefficients {array}"
+        if (table := builder.module.globals.get(name)) is None:
+            table = ir.GlobalVariable(builder.module, array.type, name)
+            table.linkage, table.initializer = "linkonce_odr", array
+        whole = builder.load(table)
+        return [builder.extract_value(whole, i) for i in range(len(constants))]
 
     def exp2(self) -> Function:
         if self.dtype not in _EXP2_DEGREE:

@@ -25,18 +25,15 @@ def mark_empty(buffer: Any) -> None:
 @on_integers
 def fetch(start: Any, layout: Any, buffer: Any, first: Any, length: Any) -> Any:
     """The address of `length` elements from the `first`."""
-    (size, rank), (columns, step), axes = (
-        pairs_at(layout)[0],
-        pairs_at(layout)[1],
-        layout + PAIR_BYTES,
-    )
+    (size, rank), (columns, step) = pairs_at(layout)[0], pairs_at(layout)[1]
+    axes = layout + PAIR_BYTES
     if step == size and length >= BLOCK:
         if first + length <= columns:
             return start + first * size
         if first % columns + length <= columns:
             return start + copies.offset(first, axes, rank)
     held = words_at(buffer)
-    if held[0] != start or held[1] != first + length:  # an operand may not move from step to step
+    if held[0] != start or held[1] != first + length:  # else an earlier step left it there
         held[0], held[1] = start, first + length
         copies.gather(buffer + _HEADER, start, axes, rank, first, length, size)
     return buffer + _HEADER

@@ -65,7 +65,8 @@ class Arithmetic:
         @intrinsic
         def horner(typing: Any, t: Any) -> Any:
             def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-                value, *others = (context.get_constant(real, c) for c in reversed(lowest_first))
+                constants = [context.get_constant(real, c) for c in reversed(lowest_first)]
+                value, *others = self.coefficients(builder, constants)
                 for coefficient in others:
                     value = builder.fadd(builder.fmul(value, args[0]), coefficient)
                 return value
@@ -73,6 +74,10 @@ class Arithmetic:
             return real(real), generate
 
         return horner
+
+    def coefficients(self, builder: Any, constants: list[Any]) -> list[Any]:
+        """The LLVM values by which a polynomial refers to these constants."""
+        return constants
 
     def exp2(self) -> Function:
         """2**p for p <= 0, and exactly 0 below the smallest normal number."""

@@ -11,7 +11,6 @@ from numba.cuda.extending import intrinsic
 
 from ...core.operands import ITEMSIZE
 from ...numerics.arithmetic import Arithmetic, Function
-from .calls import indexed_call
 
 FIRST_STRIDE = 3  # among the fields of an axis, as `locate` takes it
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
@@ -242,11 +241,13 @@ def unrolled(times: int, body: Function) -> Function:
 
     @intrinsic
     def run(typing: Any, arguments: Any) -> Any:
-        emit = indexed_call(typing, body, arguments)
+        function = typing.resolve_value_type(body)
+        called = typing.resolve_function_type(function, (types.int64, *arguments), {})
 
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
             for i in range(times):
-                emit(context, builder, _I64(i), args[0])
+                unpacked = [builder.extract_value(args[0], k) for k in range(len(arguments))]
+                context.get_function(function, called)(builder, [_I64(i), *unpacked])
 
         return types.void(arguments), generate
 
