@@ -67,6 +67,13 @@ def a(device):
 
 
 @pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
 def python(tmp_path):
     """Run a script in a new process, require it to succeed, and return what it printed."""
 

@@ -124,12 +124,9 @@ def test_a_half_mean_does_not_overflow_and_is_exact(device):
         same(gelu_mean(torch.full((count, 2), 9.0, device=device)), [9, 9])
 
 
-def test_same_bits_on_every_call_and_thread_count(device):
-    x, threads = torch.randn(100_000, 50, device=device), torch.get_num_threads()
+def test_same_bits_on_every_call_and_thread_count(device, set_threads):
+    x = torch.randn(100_000, 50, device=device)
     first = gelu_sum(x)
-    try:
-        for call in range(20):
-            torch.set_num_threads(1 + call % 5)
-            assert torch.equal(gelu_sum(x), first)
-    finally:
-        torch.set_num_threads(threads)
+    for call in range(20):
+        set_threads(1 + call % 5)
+        assert torch.equal(gelu_sum(x), first)

@@ -17,14 +17,15 @@ def test_a_kernel_needs_nothing_of_numba():
     assert all(f.name.startswith("llvm.") for f in module.functions if f.is_declaration)
 
 
-@pytest.mark.parametrize("register_bytes", [32, 64])
+@pytest.mark.parametrize(("features", "lanes"), [("+avx2", 8), ("+avx512f", 16)])
 @pytest.mark.parametrize("kernel", ["reduce", "backward"])
-def test_a_loop_computes_in_whole_registers_alone(kernel, register_bytes, monkeypatch):
-    monkeypatch.setattr(processor, "register_bytes", lambda: register_bytes)
+def test_a_loop_computes_in_whole_registers_alone(kernel, features, lanes, monkeypatch):
+    triple, name, _ = processor.identity()
+    monkeypatch.setattr(processor, "identity", lambda: (triple, name, features))
     module = compiler.standalone_module(cpu_variant(kernel, "bfloat16"))
     assert all(f.name.startswith("llvm.") for f in module.functions if f.is_declaration)
     widths = set(re.findall(r"fmul contract (<.*?>|float)", str(module)))
-    assert widths == {f"<{register_bytes // 4} x float>"}
+    assert widths == {f"<{lanes} x float>"}
 
 
 def test_float16_without_the_instruction_that_converts_it(monkeypatch):

@@ -24,13 +24,6 @@ MODEL_SHAPES = [
 ]
 
 
-@pytest.fixture
-def set_threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
-
-
 def scattered(draw, values):
     """The same values, perhaps with permuted axes and gaps."""
     order = list(range(values.dim()))

@@ -43,7 +43,8 @@ def test_figures_are_those_of_the_stored_runs(page):
 def test_the_benchmark_measures_and_refuses_a_wrong_result(device, backward, monkeypatch):
     case = cases.Case("forward", (5, 6, 7), (0, 2), layout="transposed", backward=backward)
     row = benchmark.run_case(case, device, 1e9, with_compile=False)
-    assert set(row["results"]) - {"sum"} == {"ours", "eager"}
+    bare_sum = {"sum"} if device == "cpu" and not backward else set()
+    assert set(row["results"]) == {"ours", "eager"} | bare_sum
     assert row["results"]["ours"]["wall"] > 0
     wrong = lambda x, dim, **options: 1.001 * numba_gelu_sum.gelu_sum(x, dim)  # noqa: E731
     monkeypatch.setattr(benchmark, "gelu_sum", wrong)

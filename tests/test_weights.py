@@ -115,7 +115,7 @@ def test_half_inputs_are_not_rounded_after_the_bias_or_the_weight(device):
 
 @functions
 @pytest.mark.parametrize("route", ["fused", "create_graph", "torch.func"])
-@pytest.mark.parametrize("dtype", [thorough(torch.bool), torch.float32], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32], ids=str)
 @pytest.mark.parametrize("materialised", [False, True])
 def test_nothing_passes_a_zero_weight(device, function, dtype, route, materialised):
     x = torch.tensor([[8, NAN, 3], [INF, 10, -INF], [1, NAN, 2]], device=device)
@@ -247,16 +247,13 @@ def test_a_masked_training_loop_needs_no_more_kernels_than_a_dense_one(divisor):
     assert len(variants) <= 7
 
 
-def test_same_bits_on_every_call_and_thread_count(device):
+def test_same_bits_on_every_call_and_thread_count(device, set_threads):
     x, weight = torch.randn(100_000, 50, device=device), torch.rand(50, device=device)
-    threads, outcomes = torch.get_num_threads(), []
-    try:
-        for count in (1, 2, 5):
-            torch.set_num_threads(count)
-            result = gelu_sum(x, 1, weight=weight.requires_grad_())
-            outcomes.append(torch.cat([result, *torch.autograd.grad(result, weight, result)]))
-    finally:
-        torch.set_num_threads(threads)
+    outcomes = []
+    for count in (1, 2, 5):
+        set_threads(count)
+        result = gelu_sum(x, 1, weight=weight.requires_grad_())
+        outcomes.append(torch.cat([result, *torch.autograd.grad(result, weight, result)]))
     assert all(torch.equal(outcome, outcomes[0]) for outcome in outcomes)
 
 
