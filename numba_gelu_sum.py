@@ -22,6 +22,8 @@ from _numba_gelu_sum.frontend import arguments as _arguments
 from _numba_gelu_sum.frontend import routes as _routes
 from _numba_gelu_sum.frontend.backends import plain_kernel
 from _numba_gelu_sum.frontend.plain_input import check_plain_input
+from _numba_gelu_sum.frontend.segments import arguments as _segment_arguments
+from _numba_gelu_sum.frontend.segments import routes as _segment_routes
 from _numba_gelu_sum.frontend.torch_internals import never_traced
 
 __version__ = "0.1.0"
@@ -31,6 +33,8 @@ __all__ = [
     "ModelNew",
     "explain",
     "gelu_mean",
+    "gelu_segment_mean",
+    "gelu_segment_sum",
     "gelu_sum",
     "gelu_sum_kernel",
     "gelu_sum_plain",
@@ -105,6 +109,7 @@ def gelu_sum(
     Args:
         x: A float16, bfloat16, float32 or float64 tensor, NumPy array or object with
             `__cuda_array_interface__`, of any shape and strides. It is never written to.
+            Or a `torch.jagged` tensor, if `dim` is its ragged axis.
         dim: The axis or axes to add up. `None` and `()` mean all.
         keepdim: Whether those axes stay, with size 1.
         approximate: "none" for the erf form of GELU, or "tanh".
@@ -155,6 +160,49 @@ def gelu_mean(
         return handle_torch_function(gelu_mean, _fx(x, weight, bias), x, dim, keepdim, **options)
     route = _routes.traced if is_dynamo_compiling() else _routes.eager
     return route(x, dim, keepdim, True, approximate, dtype, out, weight, bias)
+
+
+def gelu_segment_sum(
+    x: Any, offsets: Any, *, approximate: str = "none", dtype: Any = None, check: bool = True
+) -> Any:
+    """Row s of the result is `F.gelu(x[offsets[s]:offsets[s + 1]]).sum(0)`.
+
+    Args:
+        x: As for `gelu_sum`, with at least one axis.
+        offsets: 1-D int32 or int64, of x's kind and device, never falling, within 0..len(x).
+        approximate, dtype: As for `gelu_sum`.
+        check: Whether bad offsets raise an error, for which a call on a GPU must wait. Without
+            it they give unspecified values.
+
+    >>> gelu_segment_sum(torch.tensor([8.0, 9.0, 10.0]), torch.tensor([0, 2, 2, 3]))
+    tensor([17.,  0., 10.])
+    """
+    if proxies := _fx(x, offsets):
+        options = {"approximate": approximate, "dtype": dtype, "check": check}
+        return handle_torch_function(gelu_segment_sum, proxies, x, offsets, **options)
+    route = _segment_routes.traced if is_dynamo_compiling() else _segment_routes.eager
+    return route(x, offsets, _segment_arguments.request(False, approximate, check, 0), dtype)
+
+
+def gelu_segment_mean(
+    x: Any,
+    offsets: Any,
+    *,
+    approximate: str = "none",
+    dtype: Any = None,
+    check: bool = True,
+    empty: float = math.nan,
+) -> Any:
+    """The mean of each segment, or `empty` where it has no rows. See `gelu_segment_sum`.
+
+    >>> gelu_segment_mean(torch.tensor([8.0, 9.0, 10.0]), torch.tensor([0, 2, 2, 3]), empty=0)
+    tensor([ 8.5000,  0.0000, 10.0000])
+    """
+    if proxies := _fx(x, offsets):
+        options = {"approximate": approximate, "dtype": dtype, "check": check, "empty": empty}
+        return handle_torch_function(gelu_segment_mean, proxies, x, offsets, **options)
+    route = _segment_routes.traced if is_dynamo_compiling() else _segment_routes.eager
+    return route(x, offsets, _segment_arguments.request(True, approximate, check, empty), dtype)
 
 
 def _fx(*arrays: Any) -> list[Proxy]:

@@ -7,7 +7,7 @@ import torch
 
 from .core import operands, passes, program
 from .core.operands import ITEMSIZE, View
-from .frontend import arguments, backends, other_arrays, routes, tensors, torch_internals
+from .frontend import arguments, backends, other_arrays, tensors, torch_internals
 
 
 @torch_internals.never_traced
@@ -15,7 +15,7 @@ def explain(x: Any, dim: Any, weight: Any, bias: Any) -> str:
     given = arguments.present(x, None, weight, bias)
     if isinstance(x, torch.Tensor):
         request, dtype = arguments.check_tensor_call(given, dim, False, False, "none", None)
-        if not routes.has_kernels(x):
+        if not tensors.has_kernels(x):
             return f"kernel: none; PyTorch's own expression runs on {x.device}"
         if any(tensor.numel() and not tensors.has_bytes(tensor) for tensor in given.values()):
             return "kernel: none yet; this tensor has no memory of its own to read"

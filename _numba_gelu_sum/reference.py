@@ -4,6 +4,7 @@ It shares no formula with the kernels. `F.gelu` would not do: it is NaN at -inf.
 """
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -72,6 +73,41 @@ def gradient_error(
         exact, size = _masked(w, share * slope(z, approximate)), _masked(w, share).abs()
     exact, size = (t.expand(x.shape).sum_to_size(result.shape) for t in (exact, size))
     return _error(result, exact, TOLERANCE[x.dtype] * size)
+
+
+def segment_error(
+    result: Tensor, x: Tensor, offsets: Tensor, empty: float = math.nan, **options: Any
+) -> float:
+    """`sum_error` for the worst segment. The mean of an empty one must be `empty`."""
+    worst, empty = 0.0, empty if options.get("mean") else 0
+    for segments, rows in _by_length(offsets):
+        got = result[segments]
+        if rows.numel():
+            worst = max(worst, sum_error(got, x[rows], 1, **options))
+        elif not got.isclose(got.new_tensor(empty), 0, 0, equal_nan=True).all():
+            return math.inf
+    return worst
+
+
+def segment_gradient_error(
+    result: Tensor, x: Tensor, offsets: Tensor, incoming: Tensor, **options: Any
+) -> float:
+    """`gradient_error` for the worst segment. Rows outside them all must have 0."""
+    if result[: offsets[0]].any() or result[offsets[-1] :].any():
+        return math.inf
+    errors = (
+        gradient_error(result[rows], x[rows], incoming[segments], 1, **options)
+        for segments, rows in _by_length(offsets)
+    )
+    return max(errors, default=0.0)
+
+
+def _by_length(offsets: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """The segments of each length, and a matrix of their rows."""
+    lengths = offsets.diff()
+    for length in lengths.unique().tolist():
+        (segments,) = torch.where(lengths == length)
+        yield segments, offsets[segments, None] + torch.arange(length, device=offsets.device)
 
 
 def _operands(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> tuple[Tensor, ...]:

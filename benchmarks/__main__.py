@@ -22,7 +22,7 @@ from _numba_gelu_sum import reference
 from _numba_gelu_sum.core.operands import ceil_div
 from numba_gelu_sum import explain, gelu_sum
 
-from . import routes, timing, weighted
+from . import routes, segments, timing, weighted
 from .cases import Case, cpu_cases, gpu_cases
 
 Piece = tuple[Tensor, ...]
@@ -174,7 +174,8 @@ def main() -> None:
     parser.add_argument(
         "--groups",
         nargs="+",
-        help="small routes forward training weighted medium forms awkward random scaling start",
+        help="small routes forward training weighted segments medium forms awkward random "
+        "scaling start",
     )
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     parser.add_argument(
@@ -210,6 +211,11 @@ def main() -> None:
                 for row in weighted.measure(device, copy_rate, with_compile):
                     report.setdefault("weighted", []).append(row | {"threads": threads})
                     print(summary(row | {"group": "weighted"}, device), flush=True)
+            if not options.groups or "segments" in options.groups:
+                compiled = with_compile and threads == thread_counts[-1]
+                for row in segments.measure(device, copy_rate, compiled):
+                    report.setdefault("segments", []).append(row | {"threads": threads})
+                    print(segments.summary(row), flush=True)
             for case in tqdm(cases, unit="case", mininterval=1):
                 # Compiling takes most of the run, so fewer threads get it only for the plain cases.
                 plain = (case.group, case.dtype, case.backward) == ("medium", "float32", False)

@@ -161,6 +161,14 @@ def planned_as_large(large=True):
     plan_cache.clear()
 
 
+class PlanningBackend:
+    """Keeps its launches, and compiles nothing."""
+
+    def __init__(self, plan):
+        self.plan, self.launches = plan, []
+        self.load = self.launches.append
+
+
 def views_of(**tensors):
     return {name: interfaces.describe_tensor(tensor, name)[1] for name, tensor in tensors.items()}
 

@@ -4,9 +4,11 @@ Numba's simulator cannot run intrinsics, so this stands in for `cuda` and for `c
 Every access is checked for alignment and bounds, and every 32-bit cast for overflow.
 """
 
+import contextlib
 import ctypes
 import functools
 import struct
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -17,10 +19,10 @@ import numpy as np
 import torch
 from cases import views_of
 
-from _numba_gelu_sum.core import passes, program
+from _numba_gelu_sum.core import passes, program, segments
 from _numba_gelu_sum.core.operands import ITEMSIZE, extent, result_shape
 from _numba_gelu_sum.cuda import plan
-from _numba_gelu_sum.cuda.kernels import backward, blocks, operands, reader, sweep, tiles
+from _numba_gelu_sum.cuda.kernels import families
 from _numba_gelu_sum.cuda.runtime import parameters
 from _numba_gelu_sum.frontend import arguments
 from _numba_gelu_sum.numerics.arithmetic import WORD, Arithmetic
@@ -180,9 +182,19 @@ def _unpacked(launch):
     return launch.arguments._make(take(dtypes)[1])
 
 
+@contextlib.contextmanager
+def _standing_in():
+    modules = [m for name, m in sys.modules.items() if name.startswith(f"{families.__package__}.")]
+    with contextlib.ExitStack() as patches:
+        for module in modules:
+            if hasattr(module, "intrinsics"):
+                stand_ins = {"cuda": _Cuda(), "intrinsics": _INTRINSICS}
+                patches.enter_context(mock.patch.multiple(module, create=True, **stand_ins))
+        yield
+
+
 def _run(launch, stream, addresses):
     values = tuple(addresses), _unpacked(launch)
-    module = {"tiles": tiles, "backward": backward}.get(launch.variant.family, sweep)
     threads = [SimpleNamespace(x=x, y=y) for y, x in np.ndindex(launch.block[::-1])]
 
     def run_thread(index, block, shared, barrier):
@@ -203,15 +215,8 @@ def _run(launch, stream, addresses):
             barrier.abort()
             raise
 
-    stand_ins = {"cuda": _Cuda(), "intrinsics": _INTRINSICS}
-    with (
-        mock.patch.multiple(module, **stand_ins),
-        mock.patch.multiple(blocks, **stand_ins),
-        mock.patch.multiple(operands, **stand_ins),
-        mock.patch.object(reader, "intrinsics", _INTRINSICS),
-        ThreadPoolExecutor(len(threads)) as pool,
-    ):
-        kernel = module.build(launch.variant, (9, 0))
+    with _standing_in(), ThreadPoolExecutor(len(threads)) as pool:
+        kernel = families.build(launch.variant, (9, 0))
         for x, y in np.ndindex(launch.grid):
             block = SimpleNamespace(x=x, y=y)
             shared = np.full(launch.shared_bytes, 0xFF, np.uint8)
@@ -233,12 +238,28 @@ class _Backend:
         self.launches.append(launch)
         return functools.partial(_run, launch)
 
+    def sets_alarm(self, run, stream):
+        alarm = ctypes.c_int32()
+        _regions.append((ctypes.addressof(alarm), ctypes.addressof(alarm) + 4))
+        run(ctypes.addressof(alarm))
+        return bool(alarm.value)
+
+    def read(self, address, length):
+        return ctypes.string_at(address, length)
+
 
 def _emulate(jobs_of, request, **tensors):
+    def build(backend, views, request):
+        return program.build(backend, jobs_of(views, request), views)
+
+    return _emulate_program(build, request, **tensors)
+
+
+def _emulate_program(build, request, **tensors):
     tensors = {name: tensor for name, tensor in tensors.items() if tensor is not None}
     backend, views = _Backend(), views_of(**tensors)
     loads.clear()
-    compiled = program.build(backend, jobs_of(views, request), views)
+    compiled = build(backend, views, request)
     scratch = torch.full((compiled.scratch_bytes,), 0xFF, dtype=torch.uint8)
     addresses = [tensor.data_ptr() for tensor in (*tensors.values(), scratch)]
     lengths = [*(extent(view)[1] for view in views.values()), len(scratch)]
@@ -271,3 +292,15 @@ def gradient_pair(incoming, x, dim, mean, of, **others):
     jobs_of = functools.partial(passes.backward, of=of, fuses=plan.fuses)
     tensors = {"x": x, "out": out, "incoming": incoming, **others, "gradient": of_x}
     return out, of_x, _emulate(jobs_of, request, **tensors)
+
+
+def segment_reduce(x, offsets, mean=False, check=True, empty=0.0, dtype=None):
+    out = x.new_full((len(offsets) - 1, *x.shape[1:]), -77, dtype=dtype)
+    request = segments.SegmentRequest(mean, "none", check, empty)
+    return out, _emulate_program(segments.forward, request, x=x, out=out, offsets=offsets)
+
+
+def segment_gradient(incoming, x, offsets, mean=False):
+    out, request = torch.full_like(x, torch.nan), segments.SegmentRequest(mean, "none")
+    _emulate_program(segments.backward, request, x=x, out=out, offsets=offsets, incoming=incoming)
+    return out

@@ -20,8 +20,9 @@ from cases import (
     planned_as_large,
     weights,
 )
+from segment_cases import LENGTHS, assert_right_with_gradient, offsets_of, wild_offsets
 
-from numba_gelu_sum import gelu_mean, gelu_sum
+from numba_gelu_sum import gelu_mean, gelu_segment_sum, gelu_sum
 
 
 def dense(case, dtype, large):
@@ -43,7 +44,22 @@ def weighted(case, varying):
         assert_right_with_gradients(gelu_mean, x, case.dim, weight, bias)
 
 
+def segments(width, dtype):
+    for lengths in LENGTHS.values():
+        x = torch.randn(sum(lengths) + 9, width, dtype=dtype, device="cuda")
+        assert_right_with_gradient(x, offsets_of(lengths, "cuda", start=4), mean=True)
+
+
+def wild_segments(width, dtype):
+    x = torch.randn(5000, width, dtype=dtype, device="cuda", requires_grad=True)
+    for entries, integer in itertools.product((2, 40, 9000), (torch.int32, torch.int64)):
+        result = gelu_segment_sum(x, wild_offsets(len(x), entries, "cuda", integer), check=False)
+        assert torch.autograd.grad(result, x, torch.ones_like(result))[0].isfinite().all()
+
+
 def checks():
+    for check, width in itertools.product((segments, wild_segments), (1, 3, 100, 520)):
+        yield functools.partial(check, width, torch.float32 if width % 2 else torch.bfloat16)
     cases = Case("plain", (4, 14, 40), 0), *FAMILIES, TAPERED
     for arguments in itertools.product(cases, (torch.float32, torch.bfloat16), (False, True)):
         yield functools.partial(dense, *arguments)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from cases import (
     FAMILIES,
+    PlanningBackend,
     backward_job,
     gpu_launches,
     gpu_plan,
@@ -15,7 +16,7 @@ from cases import (
 )
 
 import numba_gelu_sum
-from _numba_gelu_sum.core import passes
+from _numba_gelu_sum.core import passes, segments
 from _numba_gelu_sum.cuda import plan
 
 pytest.importorskip("numba_cuda", reason="needs numba-cuda")
@@ -108,6 +109,22 @@ def test_kernels_with_more_operands_stay_in_float32_registers(shape, dim, of, ca
     jobs = passes.backward(views, request, of) if of else passes.forward(views, request)
     text = compiled(plan.plan(jobs[-1], 132)[0], capability)
     assert "ex2.approx" in text and not re.search(r"\.f64|\b(ld|st)\.local", text)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "capability"), [(torch.bfloat16, (9, 0)), thorough(torch.float32, (7, 5))], ids=str
+)
+def test_segment_kernels_load_wide_and_stay_in_float32_registers(dtype, capability):
+    x, result = torch.empty(9000, 64, dtype=dtype), torch.empty(7, 64, dtype=dtype)
+    offsets, request = torch.arange(8), segments.SegmentRequest(True, "none")
+    backend = PlanningBackend(lambda job: plan.plan(job, 132))
+    segments.forward(backend, views_of(x=x, out=result, offsets=offsets), request)
+    segments.backward(backend, views_of(x=x, out=x, offsets=offsets, incoming=result), request)
+    assert len(backend.launches) == 3
+    for planned in backend.launches:
+        text = compiled(planned, capability)
+        assert "ld.global.nc.v4.b32" in text
+        assert not re.search(r"\.f64|\b(ld|st)\.local|\batom\.|\bred\.", text)
 
 
 def test_a_kernel_with_too_many_registers_is_assembled_again(monkeypatch):

@@ -9,7 +9,7 @@ from benchmarks import timing
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
-@pytest.mark.parametrize("name", ["neighbour_sum", "masked_mean", "conv_pool"])
+@pytest.mark.parametrize("name", ["neighbour_sum", "masked_mean", "conv_pool", "message_passing"])
 def test_an_example_checks_itself_and_reports(device, name, monkeypatch, capsys):
     flags = ["--device", device, "--batch", "1"]
     if device == "cpu":  # Inductor would take a minute, and so would five rounds

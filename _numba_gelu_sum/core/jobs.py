@@ -10,6 +10,7 @@ from typing import NamedTuple
 from .operands import ITEMSIZE, Operand, View, accumulator, dense_strides
 
 X, OUT = 0, 1  # every job's operands start with these two
+OFFSETS, INCOMING = 2, 3  # and those of a job on segments go on with these
 # Two arrays that no caller sees: temporaries between jobs, and the sums of a split reduction.
 SCRATCH, PARTIALS = "scratch", "partials"
 
@@ -56,7 +57,20 @@ class Elementwise(NamedTuple):
     scale: float
 
 
-Job = Reduction | Elementwise
+class Segmented(NamedTuple):
+    """Sums of runs of x's rows or, if the term is a "slope", x's gradient: see `segments`."""
+
+    operands: tuple[Operand, ...]
+    term: Term
+    columns: tuple[Axis, ...]  # all axes but the first, in out's memory order
+    steps: tuple[int, ...]  # the strides along the first
+    rows: int
+    segments: int
+    mean: bool
+    empty: int = 0  # the bits of an empty segment's result, repeated to fill 64
+
+
+Job = Reduction | Elementwise | Segmented
 
 
 def count(axes: Iterable[Axis]) -> int:
@@ -137,7 +151,7 @@ def partial_bytes(job: Reduction) -> int:
 def scratch_end(job: Job) -> int:
     """How much of the scratch must exist for this job to write its result."""
     out = job.operands[OUT]
-    if out.array != SCRATCH or isinstance(job, Elementwise):
+    if out.array != SCRATCH or not isinstance(job, Reduction):
         return 0
     reach = sum([(size - 1) * max(strides[OUT], 0) for size, strides in job.kept])
     return out.offset + reach + ITEMSIZE[out.dtype]

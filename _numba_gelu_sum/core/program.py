@@ -38,6 +38,12 @@ class Backend(Protocol):
     def load(self, launch: Any) -> Launcher:
         """The launcher, which takes the address of each operand. This may have to compile."""
 
+    def sets_alarm(self, run: Callable[[int], None], stream: int) -> bool:
+        """Whether the kernels that run(address) launches write to the int32 there. This waits."""
+
+    def read(self, address: int, length: int) -> bytes:
+        """A copy of the device's memory."""
+
 
 class Program(NamedTuple):
     run: Launcher  # takes the address of each array and then, if it needs any, of the scratch

@@ -6,7 +6,7 @@ import llvmlite.binding as llvm
 
 from ..core import disk_cache, process
 from . import processor
-from .plan import Variant
+from .launches import Variant
 
 _ENTRY = "gelu_kernel"
 _loaded: dict[Variant, tuple[int, object]] = {}
@@ -67,7 +67,15 @@ def _compile(variant: Variant) -> Any:
     if numba.config.DISABLE_JIT:
         raise RuntimeError("numba_gelu_sum cannot compile its kernels: unset NUMBA_DISABLE_JIT")
     from ..numerics.arithmetic import CPU_OPTIONS
-    from . import kernels, loops
+    from . import kernels, loops, segment_kernels
 
-    function = getattr(loops if variant.operands else kernels, variant.kernel)(variant)
+    function = {
+        "add": loops.add,
+        "write": loops.write,
+        "reduce": kernels.reduce,
+        "backward": kernels.backward,
+        "segments": segment_kernels.forward,
+        "seams": segment_kernels.seams,
+        "segments backward": segment_kernels.backward,
+    }[variant.kernel](variant)
     return numba.cfunc(types.void(*[types.int64] * 3), **CPU_OPTIONS)(function)

@@ -8,7 +8,15 @@ from typing import Any
 import numpy as np
 
 from . import vectors
-from .intrinsics import PAIR_BYTES, as_written, not_inlined, on_integers, pairs_at, pointer_to
+from .intrinsics import (
+    PAIR_BYTES,
+    as_written,
+    not_inlined,
+    on_integers,
+    pairs_at,
+    pointer_to,
+    stack_memory,
+)
 from .vectors import store
 
 _VECTOR = 32  # bytes
@@ -100,9 +108,28 @@ def gather(
 
 
 @on_integers
-def scatter(buffer: Any, start: Any, axes: Any, rank: Any, length: Any, size: Any) -> None:
-    (columns, step), line = pairs_at(axes)[0], 0
+def scatter(
+    buffer: Any, start: Any, axes: Any, rank: Any, first: Any, length: Any, size: Any
+) -> None:
+    columns, step = pairs_at(axes)[0]
+    line, column = (0, first) if first < columns else divmod(first, columns)
     while length > 0:
-        target = start + offset(line, axes + PAIR_BYTES, rank - 1)
-        _copy_each(target, step, buffer, size, min(columns, length), size)
-        buffer, length, line = buffer + columns * size, length - columns, line + 1
+        target = start + offset(line, axes + PAIR_BYTES, rank - 1) + column * step
+        run = min(columns - column, length)
+        _copy_each(target, step, buffer, size, run, size)
+        buffer, length, line, column = buffer + run * size, length - run, line + 1, 0
+
+
+@on_integers
+def fill(target: Any, bits: Any, length: Any, size: Any) -> None:
+    """Set `length` adjacent elements to the one that is repeated in the 64 `bits`."""
+    source = stack_memory(8)
+    _at8(source)[0], last = bits, length * size - _VECTOR
+    if last < 0:
+        _copy_each(target, size, source, 0, length, size)
+        return
+    same = _repeat8(source)
+    for done in range(0, last, _VECTOR):
+        store(target + done, same)
+    store(target + last, same)
+    not_inlined()  # or the caller's stack would grow with each call

@@ -21,14 +21,15 @@ from .intrinsics import (
     stack_memory,
     words_at,
 )
+from .launches import BLOCK, LANES, MOST_OPERANDS, Variant, codes
 from .operands import BUFFER_BYTES, fetch, is_zero, mark_empty, put
-from .plan import BLOCK, LANES, MOST_OPERANDS, BackwardArguments, ReduceArguments, Variant, codes
+from .plan import BackwardArguments, ReduceArguments
 
-_CARRY_EVERY = 16
-_ADDRESS_BYTES = 8 * MOST_OPERANDS
+CARRY_EVERY = 16
+ADDRESS_BYTES = 8 * MOST_OPERANDS
 
 
-def _reader(arguments: Any) -> tuple[Function, int]:
+def reader(arguments: Any) -> tuple[Function, int]:
     """call -> its arguments; and how far into it the table starts."""
     fields = zip(arguments._fields, codes(arguments), strict=True)
     record = np.dtype([("addresses", np.int64, MOST_OPERANDS), *fields])
@@ -40,7 +41,7 @@ def reduce(variant: Variant) -> Function:
     real, reals_at = arithmetic.real, pointer_to(arithmetic.real)
     carry_all, fold = sums.carrier(arithmetic), sums.folder(real)
     sums_bytes = 2 * LANES * np.dtype(real).itemsize  # a fold reads past its end
-    plan_at, table_offset = _reader(ReduceArguments)
+    plan_at, table_offset = reader(ReduceArguments)
 
     def kernel(task: Any, end: Any, call: Any) -> None:
         plan, table = plan_at(call), call + table_offset
@@ -48,8 +49,8 @@ def reduce(variant: Variant) -> Function:
         reduced = kept + plan.kept_rank * PAIR_BYTES
         each = reduced + plan.reduced_rank * PAIR_BYTES - table  # from operand to operand
         recent, totals = stack_memory(sums_bytes), stack_memory(sums_bytes)
-        buffers, place = stack_memory(plan.operands * BUFFER_BYTES), stack_memory(_ADDRESS_BYTES)
-        stretches, corner = words_at(place), words_at(stack_memory(_ADDRESS_BYTES))
+        buffers, place = stack_memory(plan.operands * BUFFER_BYTES), stack_memory(ADDRESS_BYTES)
+        stretches, corner = words_at(place), words_at(stack_memory(ADDRESS_BYTES))
         for k in range(plan.operands):
             mark_empty(buffers + k * BUFFER_BYTES)
         repeats, divisor = real(plan.repeats), real(plan.divisor)
@@ -69,10 +70,10 @@ def reduce(variant: Variant) -> Function:
             steps = (part + 1) * plan.steps // plan.parts - first_step
             for i in range(lanes + BLOCK):
                 reals_at(recent)[i] = 0
-            for i in range(lanes if steps > _CARRY_EVERY else 0):
+            for i in range(lanes if steps > CARRY_EVERY else 0):
                 reals_at(totals)[i] = 0
             for done in range(steps):
-                if done and done % _CARRY_EVERY == 0:
+                if done and done % CARRY_EVERY == 0:
                     carry_all(totals, recent, lanes)
                 step = first_step + done
                 length = min(lanes, plan.span - step % plan.reduced_pieces * plan.piece)
@@ -87,7 +88,7 @@ def reduce(variant: Variant) -> Function:
                     call_loop(plan.add, recent, place, length)
 
             results, spare = recent, totals
-            if steps > _CARRY_EVERY:
+            if steps > CARRY_EVERY:
                 carry_all(totals, recent, lanes)
                 results, spare = totals, recent
             for f in range(plan.folds):
@@ -104,19 +105,19 @@ def reduce(variant: Variant) -> Function:
                 for i in range(lanes):
                     reals_at(results)[i] = reals_at(results)[i] / divisor * repeats
             stretches[X], out = results, corner[OUT] + part * plan.part_stride
-            put(plan.write, place, out, table + OUT * each, buffers + OUT * BUFFER_BYTES, lanes)
+            put(plan.write, place, out, table + OUT * each, buffers + OUT * BUFFER_BYTES, 0, lanes)
 
     return kernel
 
 
 def backward(variant: Variant) -> Function:
-    plan_at, table_offset = _reader(BackwardArguments)
+    plan_at, table_offset = reader(BackwardArguments)
     bytes_at = pointer_to(np.int8)
 
     def kernel(task: Any, end: Any, call: Any) -> None:
         plan, table = plan_at(call), call + table_offset
         each = (1 + plan.rank) * PAIR_BYTES
-        buffers, place = stack_memory(plan.operands * BUFFER_BYTES), stack_memory(_ADDRESS_BYTES)
+        buffers, place = stack_memory(plan.operands * BUFFER_BYTES), stack_memory(ADDRESS_BYTES)
         stretches, out_layout = words_at(place), table + OUT * each
         stretches[OUT], size = bitcast(plan.scale), pairs_at(out_layout)[0][0]
         for k in range(plan.operands):
@@ -133,6 +134,6 @@ def backward(variant: Variant) -> Function:
                             bytes_at(out)[i] = 0
                         break
             else:
-                put(plan.write, place, out, out_layout, buffers + OUT * BUFFER_BYTES, length)
+                put(plan.write, place, out, out_layout, buffers + OUT * BUFFER_BYTES, 0, length)
 
     return kernel

@@ -1,7 +1,7 @@
 """The inner loops, one for each term. loop(target, place, length) takes addresses and a count.
 
 The *place* holds, for each operand, the address of `length` contiguous elements. A loop works in
-whole blocks, and its last overlaps the one before. So below `plan.BLOCK` elements it runs past
+whole blocks, and its last overlaps the one before. So below `BLOCK` elements it runs past
 their end, and must be given buffers.
 """
 
@@ -17,7 +17,7 @@ from ..numerics.arithmetic import WORD, Arithmetic, Function
 from . import vectors
 from .arithmetic import CpuArithmetic
 from .intrinsics import pointer_to, words_at
-from .plan import BLOCK, Variant
+from .launches import BLOCK, Variant
 from .vectors import only, store
 
 # Loops share their helpers, each of which takes a tenth of a second to compile.

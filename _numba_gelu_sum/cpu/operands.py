@@ -10,7 +10,7 @@ import numpy as np
 
 from . import copies
 from .intrinsics import PAIR_BYTES, call_loop, on_integers, pairs_at, pointer_to, words_at
-from .plan import BLOCK, LANES
+from .launches import BLOCK, LANES
 
 _HEADER = 64
 BUFFER_BYTES = _HEADER + 8 * (LANES + BLOCK)
@@ -40,14 +40,16 @@ def fetch(start: Any, layout: Any, buffer: Any, first: Any, length: Any) -> Any:
 
 
 @on_integers
-def put(write: Any, place: Any, start: Any, layout: Any, buffer: Any, length: Any) -> None:
-    """Have the loop `write` fill the result's first `length` elements from `start`."""
+def put(
+    write: Any, place: Any, start: Any, layout: Any, buffer: Any, first: Any, length: Any
+) -> None:
+    """Have the loop `write` fill `length` elements of the result from the `first`."""
     (size, rank), (columns, step) = pairs_at(layout)[0], pairs_at(layout)[1]
-    if step == size and BLOCK <= length <= columns:
-        call_loop(write, start, place, length)
+    if step == size and length >= BLOCK and first + length <= columns:
+        call_loop(write, start + first * size, place, length)
     else:
         call_loop(write, buffer + _HEADER, place, length)
-        copies.scatter(buffer + _HEADER, start, layout + PAIR_BYTES, rank, length, size)
+        copies.scatter(buffer + _HEADER, start, layout + PAIR_BYTES, rank, first, length, size)
 
 
 @on_integers

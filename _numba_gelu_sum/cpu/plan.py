@@ -7,11 +7,9 @@ position of the reduced axes outside the tile. After the last step, *folds* add 
 reduced axes.
 """
 
-import functools
 import math
-import struct
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from ..core.jobs import (
     OUT,
@@ -19,7 +17,7 @@ from ..core.jobs import (
     Elementwise,
     Job,
     Reduction,
-    Term,
+    Segmented,
     X,
     count,
     memory_order,
@@ -29,21 +27,17 @@ from ..core.jobs import (
     scaled,
     split,
 )
-from ..core.operands import ITEMSIZE, Operand, accumulator, ceil_div
+from ..core.operands import ITEMSIZE, ceil_div
+from . import segment_plan
+from .launches import BLOCK, LANES, LEAST_SHARED, Launch, Pair, Variant, identity, layouts
 
-LANES = 2048  # running sums in a tile: they stay in the first-level cache
-BLOCK = 64  # terms that a loop may compute together
-MOST_OPERANDS = 7
 FOLD_LANES = 8  # in a fold's vector
 _FOLD_TERMS = 8  # that one fold adds in a row: more would cost accuracy
 _LONG_RUN = 256  # elements that make up for the cost of starting on them
 _WRAP = 512  # lanes over which a long sum is wrapped
-_LEAST_SHARED = 1 << 15  # elements that are worth waking other threads for
 _SMALL_TASK = 1 << 12  # elements that are worth a part of their own, if threads would be idle
 _WIDE_TASK = 1 << 17  # and if not, just so that each thread reads whole rows
 _ENOUGH_TASKS = 256
-
-Pair = tuple[int, int]  # a row of the table, such as an axis's size and stride
 
 
 class ReduceArguments(NamedTuple):
@@ -82,47 +76,6 @@ class BackwardArguments(NamedTuple):
     scale: float
 
 
-class Variant(NamedTuple):
-    """What is fixed when a kernel or a loop is compiled."""
-
-    kernel: str  # "reduce" or "backward"; for a loop, "add" or "write"
-    term: Term
-    operands: tuple[tuple[str, str], ...] = ()  # of a loop: each one's role and dtype
-
-
-class Launch(NamedTuple):
-    kernel: Variant
-    loops: tuple[Variant, ...]
-    operands: tuple[Operand, ...]
-    arguments: Any  # of one of the two kinds above
-    table: list[Pair]
-    tasks: int
-    elements: int
-    parts: int = 1
-    partial_bytes: int = 0
-    dense_out_bytes: int = 0  # of a gradient, which the kernel writes from end to end
-
-    @property
-    def shared(self) -> bool:
-        return self.tasks > 1 and self.elements >= _LEAST_SHARED
-
-    def packed(self, loops: Sequence[int]) -> bytes:
-        """The arguments, with these addresses of the loops, and then the table, in 64-bit words."""
-        table = [word for pair in self.table for word in pair]
-        kind: type = type(self.arguments)
-        others = self.arguments[len(loops) :]
-        return struct.pack(f"{codes(kind)}{len(table)}q", *loops, *others, *table)
-
-    def describe(self) -> dict[str, str]:
-        size = ITEMSIZE[self.operands[X].dtype]
-        contiguous = self.table[1][1] == size
-        return {
-            "kernel": "cpu tiles",
-            "grid": f"{self.tasks} tasks, shared out" if self.shared else "one thread",
-            "load width": "the CPU's vectors" if contiguous else f"{size} bytes, gathered",
-        }
-
-
 class _Tiling(NamedTuple):
     """Where a kept or a reduced axis is cut, its pieces are the first axis of that group."""
 
@@ -132,15 +85,11 @@ class _Tiling(NamedTuple):
     reduced: list[Axis]
 
 
-@functools.cache
-def codes(arguments: type) -> str:
-    """The type of each field, as `struct` and NumPy write it."""
-    return "".join("d" if kind is float else "q" for kind in arguments.__annotations__.values())
-
-
 def plan(job: Job) -> tuple[Launch, ...]:
     if isinstance(job, Elementwise):
         return (_backward(job),)
+    if isinstance(job, Segmented):
+        return segment_plan.plan(job)
     whole = _reduce(job, 1)
     parts = _parts(job, whole)
     if parts < 2:
@@ -152,7 +101,7 @@ def plan(job: Job) -> tuple[Launch, ...]:
 def _parts(job: Reduction, whole: Launch) -> int:
     """Into how many to split each sum. A power of two, since thread counts mostly are."""
     elements, arguments = whole.elements, whole.arguments
-    if elements < _LEAST_SHARED:
+    if elements < LEAST_SHARED:
         return 1
     for_threads = min(_ENOUGH_TASKS, elements // _SMALL_TASK) // whole.tasks
     wide_tasks = ceil_div(whole.tasks, min(arguments.most_joined, arguments.kept_pieces))
@@ -163,14 +112,14 @@ def _parts(job: Reduction, whole: Launch) -> int:
 
 
 def _backward(job: Elementwise) -> Launch:
-    elements, layouts = count(job.axes[X]), _layouts(job, job.axes)
-    rank = len(layouts[X]) - 1
+    elements, own = count(job.axes[X]), layouts(job.operands, job.axes)
+    rank = len(own[X]) - 1
     return Launch(
-        Variant("backward", _identity("float64")),
+        Variant("backward", identity("float64")),
         (Variant("write", job.term, tuple([(one.role, one.dtype) for one in job.operands])),),
         job.operands,
         BackwardArguments(0, len(job.operands), _weight(job), elements, rank, job.scale),
-        [pair for layout in layouts for pair in layout],
+        [pair for layout in own for pair in layout],
         tasks=ceil_div(elements, LANES),
         elements=elements,
         dense_out_bytes=elements * ITEMSIZE[job.operands[OUT].dtype],
@@ -188,8 +137,8 @@ def _reduce(job: Reduction, parts: int) -> Launch:
         axes = [(a.size, (a.strides[k],)) for a, summed in tile if not (summed and of_result)]
         return merge(axes, 1)
 
-    layouts, table = _layouts(job, map(tile_axes, range(len(job.operands)))), []
-    for k, layout in enumerate(layouts):
+    own, table = layouts(job.operands, map(tile_axes, range(len(job.operands)))), []
+    for k, layout in enumerate(own):
         table += layout + [(size, strides[k]) for size, strides in kept + reduced]
     arguments = ReduceArguments(
         add=0,
@@ -197,7 +146,7 @@ def _reduce(job: Reduction, parts: int) -> Launch:
         operands=len(job.operands),
         weight=_weight(job),
         divided=job.operands[-1].role == "divisor",
-        tile_rank=len(layouts[X]) - 1,
+        tile_rank=len(own[X]) - 1,
         kept_rank=len(kept),
         reduced_rank=len(reduced),
         folds=len(folds),
@@ -214,7 +163,7 @@ def _reduce(job: Reduction, parts: int) -> Launch:
         divisor=job.divisor,
     )
     return Launch(
-        Variant("reduce", _identity(job.term.dtype)),
+        Variant("reduce", identity(job.term.dtype)),
         _reduce_loops(job),
         job.operands,
         arguments,
@@ -228,7 +177,7 @@ def _reduce(job: Reduction, parts: int) -> Launch:
 
 def _reduce_loops(job: Reduction) -> tuple[Variant, Variant]:
     """The first need not know the result's dtype, so that more jobs share it."""
-    sums, out = _identity(job.term.dtype), job.operands[OUT].dtype
+    sums, out = identity(job.term.dtype), job.operands[OUT].dtype
     read = [(one.role, one.dtype) for one in job.operands if one.role != "divisor"]
     read[OUT] = "out", sums.dtype
     write = Variant("write", sums, (("x", sums.dtype), ("out", out)))
@@ -276,16 +225,6 @@ def _folds(tile: Sequence[tuple[int, bool]]) -> list[Pair]:
     return folds
 
 
-def _layouts(job: Job, operand_axes: Iterable[Sequence[Axis]]) -> list[list[Pair]]:
-    """For each operand (itemsize, rank) and its axes, padded to one rank: a gather needs two."""
-    own = [[(size, stride) for size, (stride,) in axes] for axes in operand_axes]
-    rank = max(2, *map(len, own))
-    return [
-        [(ITEMSIZE[operand.dtype], rank), *pairs, *[(1, 0)] * (rank - len(pairs))]
-        for operand, pairs in zip(job.operands, own, strict=True)
-    ]
-
-
 def _weight(job: Job) -> int:
     roles = [operand.role for operand in job.operands]
     return roles.index("weight") if "weight" in roles else -1
@@ -293,7 +232,3 @@ def _weight(job: Job) -> int:
 
 def _power_of_two_within(number: int) -> int:
     return 1 << number.bit_length() >> 1
-
-
-def _identity(dtype: str) -> Term:
-    return Term("identity", "none", accumulator(dtype))

@@ -15,7 +15,8 @@ from ..core.jobs import OUT, Job, Reduction
 from ..core.process import is_forked
 from ..core.program import Launcher
 from . import compiler
-from .plan import MOST_OPERANDS, Launch, plan
+from .launches import MOST_OPERANDS, Launch
+from .plan import plan
 
 _HUGE_PAGE = 2 << 20
 _KERNEL = ctypes.CFUNCTYPE(None)  # with no declared argument types, ctypes converts nothing
@@ -57,6 +58,14 @@ class Cpu:
 
         return run
 
+    def sets_alarm(self, run: Callable[[int], None], stream: int) -> bool:
+        alarm = ctypes.c_int32()
+        run(ctypes.addressof(alarm))
+        return bool(alarm.value)
+
+    def read(self, address: int, length: int) -> bytes:
+        return bytes((ctypes.c_char * length).from_address(address))
+
 
 @functools.cache
 def _address_packer(operands: int) -> Callable[..., bytes]:
@@ -64,7 +73,7 @@ def _address_packer(operands: int) -> Callable[..., bytes]:
 
 
 def _ask_for_huge_pages(address: int, length: int) -> None:
-    """Faulting in a fresh gradient 4 KiB at a time takes longer than computing it."""
+    """Faulting in a fresh array 4 KiB at a time takes longer than computing it."""
     if hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -address % _HUGE_PAGE
         size = (length - skipped) // _HUGE_PAGE * _HUGE_PAGE

@@ -22,6 +22,24 @@ def carrier(arithmetic: Arithmetic) -> Function:
     return on_integers(carry_all)
 
 
+def row_adder(real: Any) -> Function:
+    """add_rows(target, source, rows, width, fresh) adds dense rows to the sums, or `fresh` ones."""
+    size, load = np.dtype(real).itemsize, vectors.loader(real, FOLD_LANES)
+
+    def add_rows(target: Any, source: Any, rows: Any, width: Any, fresh: Any) -> None:
+        as_written()
+        row_bytes = width * size
+        for column in range(0, row_bytes, FOLD_LANES * size):
+            total = load(source + column)
+            if not fresh:
+                total = add(total, load(target + column))
+            for row in range(1, rows):
+                total = add(total, load(source + column + row * row_bytes))
+            store(target + column, total)
+
+    return on_integers(add_rows)
+
+
 def folder(real: Any) -> Function:
     """fold(source, target, groups, length, width) wraps each group round `width` lanes."""
     size, load = np.dtype(real).itemsize, vectors.loader(real, FOLD_LANES)

@@ -36,12 +36,7 @@ def check_tensor_call(
     check_dense(x, "x")
     dtype_name(x.dtype, "x's dtype")
     checked = request(x.dim(), dim, keepdim, mean, form)
-    if dtype is not None:
-        dtype = DTYPES[dtype_name(dtype, "dtype")]
-    elif not mean and x.is_cuda and torch.is_autocast_enabled("cuda") and x.dtype != torch.float64:
-        dtype = torch.float32  # CUDA's autocast widens a sum, and leaves a mean alone
-    else:
-        dtype = x.dtype
+    dtype = result_dtype(x, mean, dtype)
     check_weight_and_bias(arrays)
     if "out" in arrays:
         out = arrays["out"]
@@ -49,6 +44,14 @@ def check_tensor_call(
         shape = result_shape(x.shape, checked.dims, checked.keepdim)
         check_out_matches(out.shape, out.dtype, shape, dtype)
     return checked, dtype
+
+
+def result_dtype(x: Tensor, mean: bool, dtype: Any) -> torch.dtype:
+    if dtype is not None:
+        return DTYPES[dtype_name(dtype, "dtype")]
+    if not mean and x.is_cuda and torch.is_autocast_enabled("cuda") and x.dtype != torch.float64:
+        return torch.float32  # CUDA's autocast widens a sum, and leaves a mean alone
+    return x.dtype
 
 
 def check_operator_call(given: Mapping[str, Tensor], options: Sequence[Any]) -> Request:
@@ -62,16 +65,19 @@ def check_operator_call(given: Mapping[str, Tensor], options: Sequence[Any]) -> 
 def check_backward_call(given: Mapping[str, Tensor], options: Sequence[Any], of: str) -> Request:
     """Also for autograd's own calls: `x.data` may have been replaced since the forward pass."""
     checked, x, incoming = check_operator_call(given, options), given["x"], given["incoming"]
+    check_incoming(incoming, result_shape(x.shape, checked.dims, checked.keepdim), x)
+    if of == "incoming" or of not in given or not given[of].is_floating_point():
+        raise ValueError(f'of must be "x", or a float "weight" or "bias" that is given, got {of!r}')
+    return checked
+
+
+def check_incoming(incoming: Tensor, shape: tuple[int, ...], x: Tensor) -> None:
     dtype_name(incoming.dtype, "incoming's dtype")
-    shape = result_shape(x.shape, checked.dims, checked.keepdim)
     if (incoming.shape, incoming.device) != (shape, x.device):
         raise ValueError(
             f"incoming must have shape {shape} on {x.device}, to match x as it is now, "
             f"got {tuple(incoming.shape)} on {incoming.device}"
         )
-    if of == "incoming" or of not in given or not given[of].is_floating_point():
-        raise ValueError(f'of must be "x", or a float "weight" or "bias" that is given, got {of!r}')
-    return checked
 
 
 def check_weight_and_bias(tensors: Mapping[str, Any]) -> None:
@@ -132,6 +138,10 @@ def request(rank: int, dim: Any, keepdim: Any, mean: bool, approximate: Any) -> 
 def check_options(keepdim: Any, approximate: Any) -> None:
     if not isinstance(keepdim, (int, np.bool_)):
         raise TypeError(f"keepdim must be a bool, got {keepdim!r}")
+    check_form(approximate)
+
+
+def check_form(approximate: Any) -> None:
     if not isinstance(approximate, str) or approximate not in ("none", "tanh"):
         raise ValueError(f'approximate must be "none" or "tanh", got {approximate!r}')
 
@@ -150,7 +160,7 @@ def integers(dim: Any) -> tuple[int, ...]:
 
 
 def dtype_name(dtype: Any, argument: str) -> str:
-    """A PyTorch or NumPy dtype by name. Only a weight's may be other than a float."""
+    """A PyTorch or NumPy dtype by name. Only a weight's and offsets' are other than floats."""
     if isinstance(dtype, torch.dtype):
         name = NAMES.get(dtype)
     elif isinstance(dtype, str) and dtype in DTYPES:
@@ -160,6 +170,10 @@ def dtype_name(dtype: Any, argument: str) -> str:
             name = np.dtype(dtype).name
         except (TypeError, ValueError):
             name = None
+    if argument == "offsets's dtype":
+        if name not in ("int32", "int64"):
+            raise TypeError(f"offsets must be int32 or int64, got {dtype}")
+        return name
     if name is not None and name in DTYPES:
         return name
     if argument != "weight's dtype":

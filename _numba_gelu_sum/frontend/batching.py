@@ -11,7 +11,7 @@ from ..core.passes import Request
 from . import arguments, operators
 
 
-def _batch_first(info: Any, batch_dims: Sequence[int | None], args: Sequence[Any]) -> list[Any]:
+def batch_first(info: Any, batch_dims: Sequence[int | None], args: Sequence[Any]) -> list[Any]:
     """Every tensor gets the batch as its first axis; expanding one costs nothing."""
 
     def moved(tensor: Tensor, dim: int | None) -> Tensor:
@@ -38,13 +38,13 @@ def _aligned(given: dict[str, Tensor], options: Sequence[Any]) -> tuple[Any, ...
 
 
 def _forward(info: Any, batch_dims: Any, *args: Any) -> tuple[Tensor, int]:
-    given, options, dtype = operators.forward_arguments(*_batch_first(info, batch_dims, args))
+    given, options, dtype = operators.forward_arguments(*batch_first(info, batch_dims, args))
     x, weight, bias, request = _aligned(given, options)
     return operators.forward(x, weight, bias, request, dtype), 0
 
 
 def _backward(pair: bool, info: Any, batch_dims: Any, *args: Any) -> tuple[Any, int]:
-    given, options, of = operators.backward_arguments(*_batch_first(info, batch_dims, args))
+    given, options, of = operators.backward_arguments(*batch_first(info, batch_dims, args))
     x, weight, bias, request = _aligned(given, options)
     gradients = operators.backward(given["incoming"], x, weight, bias, request, of, pair)
     named = zip((of, "x"), gradients, strict=False)

@@ -52,7 +52,7 @@ def _backward_fake(given: Mapping[str, Tensor], options: Any, of: str, pair: boo
     return as_returned([torch.empty_like(given[name]) for name in operators.names(of, pair)])
 
 
-def _needs_unfused(given: Mapping[str, Tensor], direct: bool) -> bool:
+def needs_unfused(given: Mapping[str, Tensor], direct: bool) -> bool:
     """An autograd.Function inside an operator cannot serve torch.func or a dual tensor."""
     global _has_met_tangents
     for tensor in given.values():
@@ -70,17 +70,17 @@ def _needs_unfused(given: Mapping[str, Tensor], direct: bool) -> bool:
     return False
 
 
-def _is_recorded(given: Mapping[str, Tensor]) -> bool:
+def is_recorded(given: Mapping[str, Tensor]) -> bool:
     return is_grad_enabled() and any(tensor.requires_grad for tensor in given.values())
 
 
-def _check_memory(given: Mapping[str, Tensor]) -> None:
+def check_memory(given: Mapping[str, Tensor]) -> None:
     for argument, tensor in given.items():
         if tensors.has_bytes(tensor):
             tensors.check_memory(tensor, argument)
 
 
-def _below_autograd(operator: Any, keys: Any, args: Sequence[Any]) -> Any:
+def below_autograd(operator: Any, keys: Any, args: Sequence[Any]) -> Any:
     return operator.redispatch(keys.remove(keys.highestPriorityTypeId()), *args)
 
 
@@ -92,12 +92,12 @@ def _forward_autograd(operator: Any, keys: Any, args: Sequence[Any]) -> Any:
     def compute(_: None) -> Any:
         if direct:
             return _forward_kernel(given, options, dtype, direct)
-        return _below_autograd(operator, keys, args)
+        return below_autograd(operator, keys, args)
 
-    if _needs_unfused(given, direct):
-        _check_memory(given)
+    if needs_unfused(given, direct):
+        check_memory(given)
         return unfused.forward(*inputs(given), arguments.check_operator_call(given, options), dtype)
-    if _is_recorded(given):
+    if is_recorded(given):
         return record(
             *inputs(given), (arguments.check_operator_call(given, options), compute, None)
         )
@@ -107,14 +107,14 @@ def _forward_autograd(operator: Any, keys: Any, args: Sequence[Any]) -> Any:
 def _backward_autograd(operator: Any, keys: Any, args: Sequence[Any]) -> Any:
     (given, options, of), pair = backward_arguments(*args), operators.is_pair(operator)
     direct = tensors.can_launch_directly(given.values())
-    if _is_recorded(given) or _needs_unfused(given, direct):
+    if is_recorded(given) or needs_unfused(given, direct):
         request = arguments.check_backward_call(given, options, of)
-        _check_memory(given)
+        check_memory(given)
         gradient = functools.partial(unfused.backward, given["incoming"], *inputs(given), request)
         return as_returned([gradient(name) for name in operators.names(of, pair)])
     if direct:
         return _backward_kernel(given, options, of, pair)
-    return _below_autograd(operator, keys, args)
+    return below_autograd(operator, keys, args)
 
 
 def _repeat(
@@ -147,7 +147,7 @@ def _repeat(
     return call[0].run(call[1])
 
 
-def _register(operator: Any, parse: Any, kernel: Any, fake: Any, autograd: Any, *more: Any) -> None:
+def register(operator: Any, parse: Any, kernel: Any, fake: Any, autograd: Any, *more: Any) -> None:
     for device in ("CPU", "CUDA"):
         library.impl(operator, entry_point(lambda *args: kernel(*parse(*args), *more)), device)
     with_keys = entry_point(lambda keys, *args: autograd(operator, keys, args))
@@ -156,8 +156,8 @@ def _register(operator: Any, parse: Any, kernel: Any, fake: Any, autograd: Any, 
 
 
 for _operator in operators.FORWARD:
-    _register(_operator, forward_arguments, _forward_kernel, _forward_fake, _forward_autograd)
+    register(_operator, forward_arguments, _forward_kernel, _forward_fake, _forward_autograd)
     torch_internals.try_before_dispatch(_operator, _repeat)
 for _operator in operators.BACKWARD:
     _functions = backward_arguments, _backward_kernel, _backward_fake, _backward_autograd
-    _register(_operator, *_functions, operators.is_pair(_operator))
+    register(_operator, *_functions, operators.is_pair(_operator))

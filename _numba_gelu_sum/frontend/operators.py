@@ -22,18 +22,18 @@ _WEIGHTED = "Tensor? weight, Tensor? bias"
 library = torch.library.Library("numba_gelu_sum", "DEF")
 
 
-def _define(name: str, parameters: str, results: str = "Tensor") -> Any:
+def define(name: str, parameters: str, results: str = "Tensor") -> Any:
     library.define(f"{name}({parameters}) -> {results}", tags=(torch.Tag.pt2_compliant_tag,))
     return getattr(torch.ops.numba_gelu_sum, name).default
 
 
-gelu_reduce = _define("gelu_reduce", _FORWARD)
-gelu_reduce_backward = _define("gelu_reduce_backward", _BACKWARD)
-gelu_reduce_weighted = _define("gelu_reduce_weighted", f"{_FORWARD}, {_WEIGHTED}")
+gelu_reduce = define("gelu_reduce", _FORWARD)
+gelu_reduce_backward = define("gelu_reduce_backward", _BACKWARD)
+gelu_reduce_weighted = define("gelu_reduce_weighted", f"{_FORWARD}, {_WEIGHTED}")
 # These give the gradient `of` "x", "weight" or "bias". The pair adds x's, for one read of x.
 _OF = f"{_BACKWARD}, {_WEIGHTED}, str of"
-gelu_reduce_weighted_backward = _define("gelu_reduce_weighted_backward", _OF)
-gelu_reduce_weighted_backward_pair = _define(
+gelu_reduce_weighted_backward = define("gelu_reduce_weighted_backward", _OF)
+gelu_reduce_weighted_backward_pair = define(
     "gelu_reduce_weighted_backward_pair", _OF, "(Tensor, Tensor)"
 )
 FORWARD = gelu_reduce, gelu_reduce_weighted

@@ -3,7 +3,7 @@
 Their interfaces are read and checked on every call, and only the plan is remembered.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,19 +39,28 @@ def reduce(
     arguments.check_options(keepdim, form)
     name = arrays[0].view.dtype if dtype is None else arguments.dtype_name(dtype, "dtype")
     question = arguments.integers(dim), bool(keepdim), mean, form, name
+    return run(_plan, question, arrays, out)
+
+
+def run(
+    make_plan: Callable[..., ArrayPlan],
+    question: tuple[Any, ...],
+    arrays: list[Described],
+    out: Any,
+) -> Any:
+    """The result of make_plan(arrays, *question), which is remembered."""
     key = question, arrays[0].device, *[one.view for one in arrays]
     if found := plan_cache.plans.get(key):
         plan = found[0]
         plan.used = True
     else:
-        plan = _plan(arrays, *question)
+        plan = make_plan(arrays, *question)
         plan_cache.add(key, plan)
 
     addresses = [one.address for one in arrays]
     if plan.overlap:
         plan.overlap.check(addresses)
-    run = _run_on_cpu if arrays[0].device == CPU else _run_on_gpu
-    return run(plan, arrays, addresses, out)
+    return (_run_on_cpu if arrays[0].device == CPU else _run_on_gpu)(plan, arrays, addresses, out)
 
 
 def describe_all(given: Mapping[str, Any]) -> list[Described]:

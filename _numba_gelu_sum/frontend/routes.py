@@ -4,6 +4,7 @@ plain tensors, with nothing intercepting   a direct launch, from `tensors`
 any other CPU, CUDA or meta tensors        the registered `operators`
 tensors on another device                  PyTorch's own expression
 NumPy, CuPy and other arrays               `other_arrays`
+jagged tensors                             `segments`
 """
 
 from collections.abc import Mapping
@@ -27,6 +28,8 @@ from . import (
 from .arguments import present
 from .autograd import record
 from .overlap import Overlap
+from .segments import jagged
+from .segments import routes as segment_routes
 from .tensors import PLAIN, recall
 from .torch_internals import in_a_mode
 
@@ -46,6 +49,8 @@ def traced(
     if not isinstance(x, Tensor):
         return torch.compiler.disable(eager)(x, dim, keepdim, mean, form, dtype, out, weight, bias)
     arrays = present(x, out, weight, bias)
+    if x.is_nested:
+        return jagged.reduce(segment_routes.traced, arrays, dim, keepdim, mean, form, dtype)
     request, dtype = arguments.check_tensor_call(arrays, dim, keepdim, mean, form, dtype)
     return _through_pytorch(arrays, request, dtype)
 
@@ -88,6 +93,8 @@ def eager(
 
     if call is None:
         arrays = present(x, out, weight, bias)
+        if x.is_nested:
+            return jagged.reduce(segment_routes.eager, arrays, dim, keepdim, mean, form, dtype)
         request, dtype = arguments.check_tensor_call(arrays, dim, keepdim, mean, form, dtype)
         if question is None or not tensors.can_launch_directly(arrays.values()):
             _check_memory(arrays)
@@ -106,16 +113,12 @@ def eager(
     return plan.run(addresses)
 
 
-def has_kernels(x: Tensor) -> bool:
-    return x.device.type in ("cuda", "cpu", "meta")
-
-
 def _through_pytorch(arrays: Mapping[str, Tensor], request: Request, dtype: torch.dtype) -> Tensor:
     """The routes that an interceptor can see."""
     x, out, weight, bias = arrays["x"], arrays.get("out"), arrays.get("weight"), arrays.get("bias")
     if out is not None:
         _check_recording(any(tensor.requires_grad for tensor in arrays.values()))
-    if not has_kernels(x):
+    if not tensors.has_kernels(x):
         result = unfused.plain_expression(x, weight, bias, request, dtype)
     elif any(hasattr(tensor, "device_mesh") for tensor in arrays.values()):
         from . import dtensor

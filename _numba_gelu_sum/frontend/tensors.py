@@ -34,7 +34,7 @@ class TensorPlan(plan_cache.Plan):
     memory: list[Memory]
     requires_grad: bool
 
-    def __init__(self, request: Request, compiled: program.Program, device: int) -> None:
+    def __init__(self, request: Any, compiled: program.Program, device: int) -> None:
         self.request, self.device = request, device
         self.launch, self.scratch_bytes = compiled
         self.result: tuple[Any, ...] | None = None  # the shape, strides and dtype to allocate
@@ -69,6 +69,10 @@ Call = tuple[TensorPlan, list[int]]  # a plan, and the addresses to run it on
 
 def can_launch_directly(tensors: Iterable[Tensor]) -> bool:
     return not torch_internals.intercepted() and all(map(is_plain, tensors))
+
+
+def has_kernels(x: Tensor) -> bool:
+    return x.device.type in ("cuda", "cpu", "meta")
 
 
 def is_plain(x: Tensor) -> bool:
@@ -129,7 +133,7 @@ def plan_forward(
     question: Hashable, tensors: Mapping[str, Tensor], request: Request, dtype: torch.dtype
 ) -> Call:
     """`tensors` starts with x, and then with `out` if the caller gave one."""
-    addresses, views, memory = _describe(tensors)
+    addresses, views, memory = describe(tensors)
     result = overlap = None
     if "out" in views:
         overlap = Overlap(list(views.values()))
@@ -139,7 +143,7 @@ def plan_forward(
         result = shape, operands.dense_strides(shape, 1), dtype
     plan = _plan(passes.forward(views, request), views, request, tensors["x"].get_device())
     plan.result, plan.overlap = result, overlap
-    return _remembered(question, plan, tensors.values(), memory), addresses
+    return remembered(question, plan, tensors.values(), memory), addresses
 
 
 def _plan_backward(
@@ -153,14 +157,14 @@ def _plan_backward(
 
     A call inserts the address of the first at OUT, and appends that of the second.
     """
-    addresses, inputs, memory = _describe(tensors)
+    addresses, inputs, memory = describe(tensors)
     named = zip(("out", "gradient"), gradients, strict=False)
     outputs = {name: interfaces.describe_by_strides(tensor, name)[1] for name, tensor in named}
     views = {"x": inputs["x"], "out": outputs["out"]} | inputs | outputs
     device = gradients[0].get_device()
     jobs = passes.backward(views, request, of, backends.backend(device).fuses)
     plan = _plan(jobs, views, request, device)
-    return _remembered(question, plan, tensors.values(), memory), addresses
+    return remembered(question, plan, tensors.values(), memory), addresses
 
 
 def run_backward(
@@ -185,7 +189,7 @@ def run_backward(
     return gradients
 
 
-def _describe(tensors: Mapping[str, Tensor]) -> tuple[list[int], dict[str, View], list[Memory]]:
+def describe(tensors: Mapping[str, Tensor]) -> tuple[list[int], dict[str, View], list[Memory]]:
     addresses: list[int] = []
     views, memory = {}, []
     for argument, tensor in tensors.items():
@@ -201,7 +205,7 @@ def _plan(jobs: Sequence[Job], arrays: Iterable[str], request: Request, device: 
     return TensorPlan(request, program.build(backends.backend(device), jobs, arrays), device)
 
 
-def _remembered(
+def remembered(
     question: Hashable, plan: TensorPlan, tensors: Iterable[Tensor], memory: list[Memory]
 ) -> TensorPlan:
     x, *others = tensors

@@ -180,6 +180,13 @@ def apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
     return _bare_apply.__get__(None, function) if _bare_apply else function.apply
 
 
+def ragged_axis(jagged: Tensor) -> int:
+    """Its size is the only symbolic one, unless a compiler has made others so."""
+    if hasattr(jagged, "_ragged_idx"):
+        return cast(Any, jagged)._ragged_idx
+    return next(d for d in range(1, jagged.dim()) if not isinstance(jagged.shape[d], int))
+
+
 def _allocator(device: str) -> Callable[..., Tensor]:
     def allocate(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)

@@ -17,11 +17,11 @@ Maybe = Tensor | None
 _FAR = 40
 _LINEAR = 2 * math.sqrt(2 / math.pi)
 _CUBIC = 0.044715 * _LINEAR
-_BLOCK = 32
+BLOCK = 32  # float64 terms that are added in a row
 
 
 def forward(x: Tensor, weight: Maybe, bias: Maybe, request: Request, dtype: torch.dtype) -> Tensor:
-    terms = _gelu(_without_masked(_biased(x, bias), weight), request.form)
+    terms = gelu(_without_masked(biased(x, bias), weight), request.form)
     if weight is not None:
         terms = terms * weight.to(terms.dtype)
     mean = _sum(terms, request.dims) / _divisor(x, weight, request)
@@ -31,7 +31,7 @@ def forward(x: Tensor, weight: Maybe, bias: Maybe, request: Request, dtype: torc
 def backward(
     incoming: Tensor, x: Tensor, weight: Maybe, bias: Maybe, request: Request, of: str
 ) -> Tensor:
-    z, divisor = _biased(x, bias), _divisor(x, weight, request)
+    z, divisor = biased(x, bias), _divisor(x, weight, request)
     if not request.keepdim:
         for d in request.dims:
             incoming = incoming.unsqueeze(d)
@@ -40,17 +40,17 @@ def backward(
         divisor = divisor.to(z.dtype)
 
     if of == "weight":
-        terms = _gelu(z, request.form)
+        terms = gelu(z, request.form)
         if request.divisor is None:
             terms = terms - forward(x, weight, bias, request._replace(keepdim=True), z.dtype)
         terms = terms * (incoming / divisor)
     elif weight is None:
-        terms = _slope(z, request.form) * (incoming / divisor)
+        terms = slope(z, request.form) * (incoming / divisor)
     else:
         if isinstance(divisor, Tensor):  # a row with no weight at all must not divide by 0
             divisor = torch.where((divisor == 0) & (weight == 0), 1, divisor)
         share = _without_masked(incoming, weight) * (weight.to(z.dtype) / divisor)
-        terms = _slope(_without_masked(z, weight), request.form) * share
+        terms = slope(_without_masked(z, weight), request.form) * share
 
     like: Any = {"x": x, "weight": weight, "bias": bias}[of]
     if of != "x":
@@ -69,7 +69,7 @@ def plain_expression(
         terms = F.gelu(x, approximate=request.form)
         reducer = terms.mean if request.divisor is None else terms.sum
         return reducer(request.dims, request.keepdim, dtype=dtype)
-    terms = F.gelu(_without_masked(_biased(x, bias), weight), approximate=request.form)
+    terms = F.gelu(_without_masked(biased(x, bias), weight), approximate=request.form)
     weight = x.new_ones(()) if weight is None else weight
     result = (terms * weight.to(terms.dtype)).sum(request.dims, keepdim=True)
     if request.divisor is None:
@@ -98,7 +98,7 @@ def _with_rank(tensor: Tensor, rank: int) -> Tensor:
     return tensor
 
 
-def _biased(x: Tensor, bias: Maybe) -> Tensor:
+def biased(x: Tensor, bias: Maybe) -> Tensor:
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     return wide if bias is None else wide + bias.to(wide.dtype)
 
@@ -123,12 +123,12 @@ def _without_masked(values: Tensor, weight: Maybe) -> Tensor:
     return values
 
 
-def _gelu(z: Tensor, form: str) -> Tensor:
+def gelu(z: Tensor, form: str) -> Tensor:
     t = _magnitude(z)
     return torch.where(z < 0, 0, z) - t * _tail(t, form)
 
 
-def _slope(z: Tensor, form: str) -> Tensor:
+def slope(z: Tensor, form: str) -> Tensor:
     t = _magnitude(z)
     tail = _tail(t, form)
     if form == "tanh":
@@ -159,8 +159,8 @@ def _sum(terms: Tensor, dims: tuple[int, ...]) -> Tensor:
         return terms.sum(dims, True, dtype=torch.float64)
     for d in dims:
         terms = terms.movedim(d, -1)
-        while terms.shape[-1] > _BLOCK:
-            terms = F.pad(terms, (0, -terms.shape[-1] % _BLOCK)).unflatten(-1, (-1, _BLOCK)).sum(-1)
+        while terms.shape[-1] > BLOCK:
+            terms = F.pad(terms, (0, -terms.shape[-1] % BLOCK)).unflatten(-1, (-1, BLOCK)).sum(-1)
         terms = terms.sum(-1, True).movedim(-1, d)
     return terms
 

@@ -12,11 +12,17 @@ from numba import cuda
 
 from ...core.operands import ITEMSIZE, PACKET, accumulator
 from ...numerics.arithmetic import Function
+from ..plan import Variant
 from . import intrinsics
 from .intrinsics import CudaArithmetic
 
 
-def _register_type(dtype: str) -> Any:
+def carry_steps(variant: Variant) -> int:
+    """Steps between carries: as many uncompensated additions as the dtype's error bound allows."""
+    return 32 if ITEMSIZE[variant.term.dtype] == 2 else max(variant.depth, 8)
+
+
+def register_type(dtype: str) -> Any:
     return np.int64 if dtype == "float64" else np.int32
 
 
@@ -28,7 +34,7 @@ def _register_count(dtype: str, width: int) -> int:
 @functools.cache
 def writer(dtype: str, width: int, arithmetic: CudaArithmetic) -> Function:
     """write(address, values, at): round values[at : at + width] and store them side by side."""
-    size, word, registers = ITEMSIZE[dtype], _register_type(dtype), _register_count(dtype, width)
+    size, word, registers = ITEMSIZE[dtype], register_type(dtype), _register_count(dtype, width)
     stores = max(1, width * size // PACKET)
     store = intrinsics.storer(dtype, width // stores)
     if registers == width:

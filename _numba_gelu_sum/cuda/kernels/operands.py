@@ -91,7 +91,8 @@ class Operands:
     def storer(self, dtype: str, width: int, address: Function, add: Function | None) -> Function:
         """store(place, where) writes the terms that `add` gives for a load, or else zeros."""
         jit, real = self._arithmetic.jit, self._arithmetic.real
-        write, term = blocks.writer(dtype, width, self._arithmetic), add or jit(lambda t, p, j: t)
+        write = blocks.writer(dtype, width, self._arithmetic)
+        term = add or jit(lambda total, place, j: real(0))
         nothing = real(0.0 if "weight" in self.elements else -0.0)  # adding -0.0 is no instruction
 
         @jit

@@ -36,9 +36,7 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
     int32 = intrinsics.integer(32)
     jit, unrolled, carry = arithmetic.jit, intrinsics.unrolled, arithmetic.carry()
 
-    # Steps between carries: as many uncompensated additions as the dtype's error bound allows.
-    size = ITEMSIZE[source]
-    carry_steps = 32 if ITEMSIZE[variant.term.dtype] == 2 else max(depth, 8)
+    size, carry_steps = ITEMSIZE[source], blocks.carry_steps(variant)
     # Narrow loads cannot afford a bounds check each, so whole batches skip them. Wide loads keep
     # theirs: without those branches, ptxas saves registers by issuing one load at a time.
     unchecked = width == 1 and variant.term.function != "identity"

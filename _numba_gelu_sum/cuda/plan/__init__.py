@@ -1,8 +1,8 @@
 """Which kernel, and which grid. Pure: the same layout on the same GPU gives the same plan."""
 
-from ...core.jobs import Axis, Elementwise, Job, Reduction, X
+from ...core.jobs import Axis, Elementwise, Job, Reduction, Segmented, X
 from ...core.operands import ITEMSIZE, PACKET
-from . import backward, plain, sweep, tiles
+from . import backward, plain, segments, sweep, tiles
 from .launches import Launch, Read, Variant
 
 __all__ = ["Launch", "Read", "Variant", "fuses", "plan"]
@@ -13,6 +13,8 @@ _RAGGED_LEAST = 256  # bytes in a row, below which its two edges cost too much
 def plan(job: Job, multiprocessors: int) -> tuple[Launch, ...]:
     if isinstance(job, Elementwise):
         return (backward.plan(job),)
+    if isinstance(job, Segmented):
+        return segments.plan(job, multiprocessors)
     family = _family(job)
     if family == "plain":
         return (plain.plan(job),)

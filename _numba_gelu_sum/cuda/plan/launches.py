@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import Annotated, Any, NamedTuple
 
-from ...core.jobs import OUT, Axis, Reduction, Term, X, count
+from ...core.jobs import OUT, Axis, Reduction, Term, X, count, scaled
 from ...core.operands import ITEMSIZE, PACKET, Operand
 
 WARP = 32
@@ -108,6 +108,11 @@ def further_reads(
         constant = count(job.reduced) > 1 and not any([axis.strides[k] for axis in job.reduced])
         reads.append(Read(operand.role, operand.dtype, way, constant or operand.role == "divisor"))
     return tuple(reads)
+
+
+def in_units_of(width: int, axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
+    size, strides = axes[0]
+    return (Axis(size // width, scaled(strides, width)), *axes[1:])
 
 
 def padded(axes: tuple[Axis, ...], rank: int) -> tuple[Axis, ...]:

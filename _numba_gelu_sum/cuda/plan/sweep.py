@@ -27,6 +27,7 @@ from .launches import (
     Real,
     Variant,
     further_reads,
+    in_units_of,
     index_bits,
     inner_outputs,
     padded,
@@ -241,9 +242,9 @@ def _sweep(job: Reduction, work: _Work, walk: _Walk) -> Launch:
         along_load = kept + reduced if family == "columns" else reduced + kept
         reads, kept = further_reads(job, width, along_load, family != "ragged"), padded(kept, 2)
     if family == "columns":
-        kept = _in_units_of(width, kept)
+        kept = in_units_of(width, kept)
     elif family != "strided":
-        reduced = _in_units_of(width, reduced)
+        reduced = in_units_of(width, reduced)
 
     target_size, output_stride = ITEMSIZE[out.dtype], job.kept[0].strides[OUT]
     offsets = out.phase
@@ -276,11 +277,6 @@ def _sweep(job: Reduction, work: _Work, walk: _Walk) -> Launch:
         ),
         parts * part_stride if parts > 1 else 0,
     )
-
-
-def _in_units_of(width: int, axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
-    size, strides = axes[0]
-    return (Axis(size // width, scaled(strides, width)), *axes[1:])
 
 
 def _floor_power_of_two(n: int) -> int:

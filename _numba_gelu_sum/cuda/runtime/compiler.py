@@ -59,7 +59,7 @@ def ptx(launch: Launch, capability: tuple[int, int], plain: PlainKernel) -> str:
     load_numba_cuda()
     from numba import cuda, typeof, types
 
-    from ..kernels import backward, sweep, tiles
+    from ..kernels import families
 
     def example(dtypes: Any) -> Any:
         return np.dtype(dtypes).type() if isinstance(dtypes, str) else tuple(map(example, dtypes))
@@ -70,8 +70,7 @@ def ptx(launch: Launch, capability: tuple[int, int], plain: PlainKernel) -> str:
             real = getattr(types, variant.source)
             kernel, signature = plain().py_func, (real[:, :, :], real[:, :])
         else:
-            module = {"tiles": tiles, "backward": backward}.get(variant.family, sweep)
-            kernel = module.build(variant, capability)
+            kernel = families.build(variant, capability)
             addresses, arguments = example(parameter_types(launch))
             signature = typeof(addresses), typeof(launch.arguments._make(arguments))
         text, _ = cuda.compile(kernel, signature, device=False, abi="numba", cc=capability)

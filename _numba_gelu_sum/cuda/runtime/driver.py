@@ -1,5 +1,6 @@
 """The few things asked of the CUDA driver: devices, contexts, modules, streams and memory."""
 
+import ctypes
 from typing import Any
 
 from cuda.bindings import driver
@@ -108,6 +109,18 @@ def allocate(size: int, stream: int) -> int:
 
 def free(address: int, stream: int) -> None:
     checked(driver.cuMemFreeAsync(address, stream))
+
+
+def mapped_word() -> ctypes.c_int32:
+    """In the host's memory, where a kernel can write it. It is never freed."""
+    flags = driver.CU_MEMHOSTALLOC_PORTABLE | driver.CU_MEMHOSTALLOC_DEVICEMAP
+    return ctypes.c_int32.from_address(int(checked(driver.cuMemHostAlloc(4, flags))))
+
+
+def read(address: int, length: int) -> bytes:
+    copy = ctypes.create_string_buffer(length)
+    checked(driver.cuMemcpyDtoH(ctypes.addressof(copy), address, length))
+    return copy.raw
 
 
 def is_capturing(stream: int) -> bool:

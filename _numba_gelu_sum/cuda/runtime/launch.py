@@ -6,7 +6,7 @@ of eager PyTorch. Here they are packed once, and a call adds only the addresses 
 
 import ctypes
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...core import process
@@ -32,6 +32,7 @@ class Gpu:
         self.device = driver.Device(index)
         self._plain_kernel = plain_kernel
         self._kernels: dict[Variant, tuple[Any, Any, Any]] = {}
+        self._idle_alarms: list[ctypes.c_int32] = []
         # With no declared argument types, ctypes passes ready-made objects without converting.
         self._launch_kernel: Any = ctypes.CFUNCTYPE(ctypes.c_int)(driver.launch_address())
 
@@ -66,6 +67,27 @@ class Gpu:
             _idle_buffers.append(buffer)  # the driver has copied it
 
         return run
+
+    def sets_alarm(self, run: Callable[[int], None], stream: int) -> bool:
+        with self.device:
+            if driver.is_capturing(stream):
+                raise RuntimeError(
+                    "offsets cannot be checked while a CUDA graph is captured: pass check=False"
+                )
+            try:
+                alarm = self._idle_alarms.pop()
+            except IndexError:
+                alarm = driver.mapped_word()
+            alarm.value = 0
+            run(ctypes.addressof(alarm))
+            driver.await_stream(stream)
+        is_set = bool(alarm.value)
+        self._idle_alarms.append(alarm)
+        return is_set
+
+    def read(self, address: int, length: int) -> bytes:
+        with self.device:
+            return driver.read(address, length)
 
     def _compile(self, launch: Launch) -> tuple[Any, Any, Any]:
         """The kernel's handle, what packs its parameters, and where each address goes in those."""

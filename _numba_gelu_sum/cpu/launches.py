@@ -1,0 +1,79 @@
+"""What a plan for the CPU is: a kernel, its loops, its arguments and a number of tasks."""
+
+import functools
+import struct
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from ..core.jobs import Axis, Term, X
+from ..core.operands import ITEMSIZE, Operand, accumulator
+
+LANES = 2048  # running sums in a tile: they stay in the first-level cache
+BLOCK = 64  # terms that a loop may compute together
+MOST_OPERANDS = 7
+LEAST_SHARED = 1 << 15  # elements that are worth waking other threads for
+
+Pair = tuple[int, int]  # a row of the table, such as an axis's size and stride
+
+
+class Variant(NamedTuple):
+    """What is fixed when a kernel or a loop is compiled."""
+
+    kernel: str  # its name in `compiler`; for a loop, "add" or "write"
+    term: Term
+    operands: tuple[tuple[str, str], ...] = ()  # of a loop: each one's role and dtype
+
+
+class Launch(NamedTuple):
+    kernel: Variant
+    loops: tuple[Variant, ...]
+    operands: tuple[Operand, ...]
+    arguments: Any  # a named tuple of the kernel's own
+    table: list[Pair]
+    tasks: int
+    elements: int
+    parts: int = 1
+    partial_bytes: int = 0
+    dense_out_bytes: int = 0  # of a new array, which the kernel writes from end to end
+
+    @property
+    def shared(self) -> bool:
+        return self.tasks > 1 and self.elements >= LEAST_SHARED
+
+    def packed(self, loops: Sequence[int]) -> bytes:
+        """The arguments, with these addresses of the loops, and then the table, in 64-bit words."""
+        table = [word for pair in self.table for word in pair]
+        kind: type = type(self.arguments)
+        others = self.arguments[len(loops) :]
+        return struct.pack(f"{codes(kind)}{len(table)}q", *loops, *others, *table)
+
+    def describe(self) -> dict[str, str]:
+        size = ITEMSIZE[self.operands[X].dtype]
+        contiguous = self.table[1][1] == size
+        return {
+            "kernel": "cpu tiles",
+            "grid": f"{self.tasks} tasks, shared out" if self.shared else "one thread",
+            "load width": "the CPU's vectors" if contiguous else f"{size} bytes, gathered",
+        }
+
+
+@functools.cache
+def codes(arguments: type) -> str:
+    """The type of each field, as `struct` and NumPy write it."""
+    return "".join("d" if kind is float else "q" for kind in arguments.__annotations__.values())
+
+
+def layouts(
+    operands: Iterable[Operand], operand_axes: Iterable[Sequence[Axis]]
+) -> list[list[Pair]]:
+    """For each operand (itemsize, rank) and its axes, padded to one rank: a gather needs two."""
+    own = [[(size, stride) for size, (stride,) in axes] for axes in operand_axes]
+    rank = max(2, *map(len, own))
+    return [
+        [(ITEMSIZE[operand.dtype], rank), *pairs, *[(1, 0)] * (rank - len(pairs))]
+        for operand, pairs in zip(operands, own, strict=True)
+    ]
+
+
+def identity(dtype: str) -> Term:
+    return Term("identity", "none", accumulator(dtype))

@@ -1,0 +1,129 @@
+"""Sums over segments, beside `index_add`, the same compiled, and `torch.segment_reduce`."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from _numba_gelu_sum import reference
+from numba_gelu_sum import gelu_segment_sum
+
+from . import timing
+
+_CHECKED_SEGMENTS, _CHECKED_ELEMENTS = 200, 1 << 24
+
+
+class Segments(NamedTuple):
+    lengths: str
+    width: int
+    elements: int  # of a float32 x; a half one has as many bytes
+    compiled_peer: bool = False
+
+    def draw_lengths(self, rows: int) -> Tensor:
+        """About that many rows in all."""
+        uniform = torch.rand(rows // 4 + 1, generator=torch.Generator().manual_seed(rows))
+        lengths = {
+            "20 to 40": lambda: 20 + 21 * uniform,
+            "power law, 4 to 40,000": lambda: (4 / (1 - uniform)).clamp(max=40_000),
+            "1,000 to 20,000": lambda: 1000 + 19_000 * uniform,
+            "one of all rows": lambda: torch.tensor([rows]),
+            "99% empty": lambda: (uniform.repeat(8) < 0.01) * 50,
+        }[self.lengths]().long()
+        return lengths[lengths.cumsum(0) - lengths < rows]
+
+
+def cases(elements: int) -> list[Segments]:
+    return [
+        Segments("20 to 40", 128, elements, True),
+        Segments("power law, 4 to 40,000", 128, elements, True),
+        Segments("1,000 to 20,000", 512, elements, True),
+        Segments("one of all rows", 128, elements),
+        *(Segments("20 to 40", width, elements // 4) for width in (1, 3, 100)),
+        Segments("power law, 4 to 40,000", 1, elements // 4),
+        Segments("99% empty", 128, elements // 4),
+        Segments("20 to 40", 64, 1 << 14),
+    ]
+
+
+def measure(device: str, copy_rate: float, with_compile: bool) -> Iterator[dict[str, Any]]:
+    on_gpu = itertools.product(("float32", "bfloat16"), cases(1 << 27), (False, True))
+    on_cpu = itertools.product(["float32"], cases(1 << 22), (False, True))
+    for dtype, case, backward in on_gpu if device == "cuda" else on_cpu:
+        yield run_case(case, dtype, backward, device, copy_rate, with_compile)
+
+
+def run_case(
+    case: Segments, dtype: str, backward: bool, device: str, copy_rate: float, with_compile: bool
+) -> dict[str, Any]:
+    real = getattr(torch, dtype)
+    lengths = case.draw_lengths(case.elements * 4 // real.itemsize // case.width).to(device)
+    # The peers get their index ready-made, and a single column as the vector that suits them.
+    offsets, index = F.pad(lengths.cumsum(0), (1, 0)), torch.repeat_interleave(lengths)
+    row = (case.width,) if case.width > 1 else ()
+    x = torch.randn(len(index), *row, dtype=real, device=device, requires_grad=backward)
+    incoming = x.new_empty(len(lengths), *row).normal_()
+
+    def index_add(x: Tensor) -> Tensor:
+        return x.new_zeros(incoming.shape).index_add_(0, index, F.gelu(x))
+
+    functions: dict[str, Callable[[Tensor], Tensor]] = {
+        "ours": lambda x: gelu_segment_sum(x, offsets, check=False),
+        "checked": lambda x: gelu_segment_sum(x, offsets),
+        "eager": index_add,
+    }
+    if case.compiled_peer:
+        functions["segment_reduce"] = lambda x: torch.segment_reduce(
+            F.gelu(x), "sum", offsets=offsets, unsafe=True
+        )
+        if with_compile:
+            functions["compile"] = timing.compiled_peers(index_add, device)["compile"]
+
+    def call(function: Callable[[Tensor], Tensor]) -> Tensor:
+        return torch.autograd.grad(function(x), x, incoming)[0] if backward else function(x)
+
+    calls = {name: functools.partial(call, function) for name, function in functions.items()}
+    _check(calls, x, offsets, incoming if backward else None)
+    waiting = {"checked": calls.pop("checked")}  # it cannot be queued ahead
+    times = timing.measure(calls, device, rounds=5) | timing.measure(waiting, device, 5, False)
+    least_bytes = (x.nbytes + incoming.nbytes) * (1 + backward) + x.nbytes * backward
+    return {
+        "group": "segments",
+        **case._asdict(),
+        "rows": len(x),
+        "segments": len(lengths),
+        "dtype": dtype,
+        "backward": backward,
+        "floor": 1e6 * least_bytes / copy_rate,
+        "results": {name: {k: round(v, 2) for k, v in row.items()} for name, row in times.items()},
+    }
+
+
+def summary(row: dict[str, Any]) -> str:
+    job = (
+        "segments: {lengths}, {rows} x {width} {dtype}".format(**row)
+        + " backward" * row["backward"]
+    )
+    times = (f"{name} {r.get('device', r['wall']):.1f}" for name, r in row["results"].items())
+    return f"{job}: floor {row['floor']:.1f}  {'  '.join(times)} us"
+
+
+def _check(calls: dict[str, Any], x: Tensor, offsets: Tensor, incoming: Tensor | None) -> None:
+    """Ours must keep its bound on the first segments, and every peer must agree on the whole.
+
+    Not in a half forward pass, where a peer's sums stop growing.
+    """
+    ours, first = calls["ours"](), offsets[: _CHECKED_SEGMENTS + 1]
+    first = first[first * x[0].numel() <= _CHECKED_ELEMENTS]
+    if incoming is None:
+        error = reference.segment_error(ours, x, first)
+    else:
+        error = reference.segment_gradient_error(ours[: first[-1]], x, first, incoming)
+    if error > 1:
+        raise ArithmeticError(f"our result is {error:.3g} times the bound")
+    for name, call in calls.items() if incoming is not None or x.itemsize > 2 else ():
+        if not (call() - ours).norm(dtype=torch.float32) <= 0.05 * ours.norm(dtype=torch.float32):
+            raise ArithmeticError(f"{name} disagrees with us")

@@ -1,0 +1,63 @@
+"""The segment kernels' indexing and barriers, checked without a GPU."""
+
+import pytest
+import torch
+from cases import DTYPES
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from segment_cases import (
+    LENGTHS,
+    assert_right,
+    assert_right_gradient,
+    offsets_of,
+    segment_layouts,
+    segment_tensors,
+    wild_offsets,
+)
+
+from _numba_gelu_sum.cuda import plan
+
+pytest.importorskip("numba_cuda", reason="needs numba-cuda")
+import emulator
+
+
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    """So that a few thousand elements have many seams, and walks of several batches."""
+    for name, value in {"_THREADS": 32, "_RESIDENT": 4, "_BLOCK_SEAMS": 4, "_WALK": 12}.items():
+        monkeypatch.setattr(plan.segments, name, value)
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(3, torch.float32), (8, torch.bfloat16)], ids=str)
+@pytest.mark.parametrize("lengths", LENGTHS.values(), ids=LENGTHS)
+def test_every_row_is_added_once(lengths, width, dtype):
+    x = torch.empty(sum(lengths) + 12, width, dtype=dtype).random_(8, 100)
+    result, _ = emulator.segment_reduce(x, offsets_of(lengths, start=5), dtype=torch.float32)
+    assert torch.equal(result, torch.stack([r.float().sum(0) for r in x[5:-7].split(lengths)]))
+
+
+def test_a_row_that_takes_several_blocks():
+    x, offsets = torch.randn(60, 132), offsets_of([1, 50, 0, 9])
+    result, (first, second) = emulator.segment_reduce(x, offsets, mean=True, empty=7.0)
+    assert first.arguments.blocks[0].size > 1 and second.arguments.blocks[0].size > 1
+    assert_right(result, x, offsets, mean=True, empty=7)
+
+
+@settings(max_examples=40)
+@given(segment_layouts(most_elements=3000), st.sampled_from(DTYPES), st.booleans())
+def test_any_layout_forward_and_backward(drawn, dtype, mean):
+    x, offsets = segment_tensors(drawn, dtype, "cpu")
+    result, _ = emulator.segment_reduce(x, offsets, mean)
+    assert_right(result, x, offsets, mean=mean, empty=0)
+    incoming = torch.randn_like(result)
+    gradient = emulator.segment_gradient(incoming, x, offsets, mean)
+    assert_right_gradient(gradient, x, offsets, incoming, mean=mean)
+
+
+@pytest.mark.parametrize("integer", [torch.int32, torch.int64], ids=str)
+@pytest.mark.parametrize("entries", [4, 30, 900])
+def test_wild_offsets_stay_in_bounds_and_raise_the_alarm(entries, integer):
+    x, offsets = torch.randn(700, 5), wild_offsets(700, entries, dtype=integer)
+    with pytest.raises(ValueError, match="offsets"):
+        emulator.segment_reduce(x, offsets)
+    assert emulator.segment_gradient(torch.ones(entries - 1, 5), x, offsets).isfinite().all()

@@ -1,0 +1,212 @@
+"""Segments and jagged tensors under PyTorch's compilers, transforms and graphs."""
+
+import io
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from cases import thorough
+from segment_cases import assert_right, assert_right_gradient, offsets_of
+
+from _numba_gelu_sum.core.segments import SegmentRequest
+from _numba_gelu_sum.frontend.segments import operators, unfused
+from numba_gelu_sum import GeluMean, gelu_mean, gelu_segment_mean, gelu_segment_sum, gelu_sum
+
+LENGTHS = [3, 0, 5, 1]
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    yield
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def x(device):
+    return torch.randn(11, 4, dtype=torch.float64, device=device, requires_grad=True)
+
+
+@pytest.fixture
+def offsets(device):
+    return offsets_of(LENGTHS, device, start=1)
+
+
+def plain_mean(x):
+    return torch.stack([F.gelu(r).sum(0) / max(len(r), 1) for r in x[1:-1].split(LENGTHS)])
+
+
+class Pool(torch.nn.Module):
+    def forward(self, x, offsets):
+        return gelu_segment_mean(x, offsets)
+
+
+@pytest.mark.parametrize("mean", [False, True])
+def test_the_operators_follow_pytorchs_rules(x, offsets, mean):
+    forward = x, offsets, mean, "none", True, 0.0, x.dtype
+    torch.library.opcheck(operators.gelu_segment_reduce, forward)
+    backward = x.new_ones(4, 4), x.detach(), offsets, mean, "none"
+    torch.library.opcheck(operators.gelu_segment_reduce_backward, backward)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", thorough("inductor")])
+def test_one_compiled_graph_serves_all_sizes(device, backend):
+    compiled = torch.compile(Pool(), backend=backend, fullgraph=True, dynamic=True)
+    for call, lengths in enumerate(([3, 0, 5], [40, 2, 0, 0, 7, 1], [9] * 20)):
+        x = torch.randn(sum(lengths), 16, device=device, requires_grad=True)
+        offsets = offsets_of(lengths, device)
+        with torch.compiler.set_stance("fail_on_recompile" if call else "default"):
+            result = compiled(x, offsets)
+        assert_right(result, x, offsets, mean=True)
+        incoming = torch.randn_like(result)
+        (gradient,) = torch.autograd.grad(result, x, incoming)
+        assert_right_gradient(gradient, x, offsets, incoming, mean=True)
+    with pytest.raises(ValueError, match=r"offsets\[20\] = 181"):
+        compiled(x, offsets + 1)
+
+
+def test_a_compiled_function_takes_a_changing_empty(x, offsets):
+    compiled = torch.compile(gelu_segment_mean, backend="aot_eager", fullgraph=True)
+    for empty in (0.5, 2.5, math.nan):
+        assert_right(compiled(x, offsets, empty=empty), x, offsets, mean=True, empty=empty)
+
+
+def test_an_exported_program_is_saved_and_takes_other_sizes(x, offsets):
+    shapes = {0: torch.export.Dim("rows")}, {0: torch.export.Dim("entries", min=3)}
+    stored = io.BytesIO()
+    torch.export.save(torch.export.export(Pool(), (x, offsets), dynamic_shapes=shapes), stored)
+    stored.seek(0)
+    x, offsets = torch.cat([x, x]), offsets_of([0, 20, 1, 0, 0, 1], x.device)
+    assert_right(torch.export.load(stored).module()(x, offsets), x, offsets, mean=True)
+
+
+def test_fx_records_one_call(x, offsets):
+    traced = torch.fx.symbolic_trace(Pool())
+    assert [n.target for n in traced.graph.nodes if n.op == "call_function"] == [gelu_segment_mean]
+    assert_right(traced(x, offsets), x, offsets, mean=True)
+
+
+def test_meta_tensors_and_a_default_device(x, offsets):
+    assert gelu_segment_sum(x.to("meta"), offsets.to("meta")).shape == (4, 4)
+    with torch.device("meta"):
+        result = gelu_segment_sum(x, offsets)
+    assert_right(result, x, offsets)
+
+
+def test_autocast_gives_the_dtype_of_a_dense_call(x, offsets):
+    x = x.bfloat16()
+    for enabled in (False, True, False):
+        with torch.autocast(x.device.type, torch.bfloat16, enabled):
+            assert gelu_segment_sum(x, offsets).dtype == gelu_sum(x).dtype
+            assert gelu_segment_mean(x, offsets).dtype == gelu_mean(x).dtype
+
+
+def test_higher_and_forward_derivatives(x, offsets):
+    def mean(x):
+        return gelu_segment_mean(x, offsets, empty=0)
+
+    assert torch.autograd.gradcheck(mean, x, check_forward_ad=True, check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(mean, x, check_fwd_over_rev=True)
+    for transform in (torch.func.jacrev, torch.func.jacfwd, torch.func.hessian):
+        torch.testing.assert_close(transform(mean)(x), transform(plain_mean)(x))
+
+
+def test_a_transform_checks_offsets_and_ignores_rows_left_out(x, offsets):
+    x = x.detach()
+    x[0] = x[-1] = math.nan
+    gradient = torch.func.grad(lambda x, offsets: gelu_segment_sum(x, offsets).sum())
+    assert_right_gradient(gradient(x, offsets), x, offsets, x.new_ones(4, 4))
+    with pytest.raises(ValueError, match=r"offsets\[1\]"):
+        gradient(x, offsets.flip(0))
+
+
+def test_the_unfused_sum_does_not_drift(device):
+    x, offsets = torch.full((400_000,), 1.1, dtype=torch.float64), offsets_of([5, 399_990, 0])
+    x, offsets = x.to(device), offsets.to(device)
+    result, _ = torch.func.jvp(lambda x: gelu_segment_sum(x, offsets), (x,), (x,))
+    assert_right(result, x, offsets)
+
+
+def test_the_expression_for_other_devices(x, offsets):
+    result = unfused.plain_expression(x, offsets, SegmentRequest(True, "none"), x.dtype)
+    torch.testing.assert_close(result, plain_mean(x))
+
+
+@pytest.mark.parametrize("in_dims", [(1, None), (None, 0), (1, 0)], ids=str)
+def test_vmap(x, offsets, in_dims):
+    xs, all_offsets = torch.stack([x, 2 * x], 1), torch.stack([offsets, offsets - 1])
+    given = xs if in_dims[0] else x, offsets if in_dims[1] is None else all_offsets
+    result = torch.vmap(gelu_segment_sum, in_dims)(*given)
+    wanted = torch.stack(
+        [
+            gelu_segment_sum(
+                *(t if d is None else t.select(d, i) for t, d in zip(given, in_dims, strict=True))
+            )
+            for i in range(2)
+        ]
+    )
+    torch.testing.assert_close(result, wanted)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y.square().sum(), x, retain_graph=True) for y in (result, wanted))
+    )
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("swapped", [False, True])
+def test_a_jagged_tensor_gives_a_dense_one_with_a_gradient(device, swapped, compiled):
+    values, offsets = torch.randn(9, 2, 4, device=device), offsets_of(LENGTHS, device)
+    jagged = torch.nested.nested_tensor_from_jagged(values.requires_grad_(), offsets)
+    pool = GeluMean(-2 if swapped else 1, keepdim=True)
+    pool = torch.compile(pool, backend="aot_eager", fullgraph=True) if compiled else pool
+    result = pool(jagged.transpose(1, 2) if swapped else jagged).squeeze(1 + swapped)
+    assert_right(result, values, offsets, mean=True)
+    incoming = torch.randn_like(result)
+    (gradient,) = torch.autograd.grad(result, values, incoming)
+    assert_right_gradient(gradient, values, offsets, incoming, mean=True)
+
+
+def test_any_other_use_of_a_jagged_tensor_is_refused(x, offsets):
+    jagged = torch.nested.nested_tensor_from_jagged(x, offsets)
+    gaps = torch.nested.nested_tensor_from_jagged(x, offsets, offsets.diff() // 2)
+    for call in (
+        *(lambda dim=dim: gelu_sum(jagged, dim) for dim in (0, 2, (1, 2), None)),
+        lambda: gelu_sum(gaps, 1),
+        lambda: gelu_sum(jagged, 1, weight=x[0]),
+        lambda: gelu_sum(jagged, 1, out=x[:4].detach()),
+        lambda: gelu_segment_sum(jagged, offsets),
+    ):
+        with pytest.raises(TypeError):
+            call()
+
+
+@pytest.mark.gpu
+def test_a_graph_replays_with_new_offsets_and_refuses_the_check():
+    x, offsets = torch.randn(9000, 16, device="cuda"), offsets_of([10, 8000, 0], "cuda")
+    jagged = torch.nested.nested_tensor_from_jagged(x, offsets)
+
+    def step():
+        leaf = x.detach().requires_grad_()
+        result = gelu_segment_sum(leaf, offsets, check=False)
+        return result, torch.autograd.grad(result, leaf, result)[0], gelu_sum(jagged, 1)
+
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result, gradient, of_jagged = step()
+        with pytest.raises(RuntimeError, match="check=False"):
+            gelu_segment_sum(x, offsets)
+    offsets.copy_(offsets_of([0, 300, 8700]))
+    graph.replay()
+    assert_right(result, x, offsets)
+    assert_right_gradient(gradient, x, offsets, result)
+    assert torch.equal(of_jagged, result)
+
+
+@pytest.mark.gpu
+def test_reduce_overhead():
+    def pool(x, offsets):
+        return gelu_segment_sum(2 * x, offsets, check=False)
+
+    compiled = torch.compile(pool, mode="reduce-overhead", fullgraph=True)
+    for first in range(4):
+        x, offsets = torch.randn(9000, 16, device="cuda"), offsets_of([first, 8000], "cuda")
+        assert_right(compiled(x, offsets), 2 * x, offsets)
