@@ -91,29 +91,30 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
         while row < stop:
             if row >= end:
                 segment, start, end = find(offsets, segment, end, row)
+                batches = int32(0)
                 for j in range(width):
                     totals[j] = recent[j] = real(0)
-                if not 0 <= segment < segments:
-                    row = end
-                    continue
             left = index(min(end, stop) - row)
-            add_rows(recent, x + row * plan.x_step, plan.x_step, left)
-            row, batches = index(row + min(left, index(depth))), int32(batches + 1)
-            if left > depth:
-                if batches & carry_mask == 0:
+            if 0 <= segment < segments:
+                add_rows(recent, x + row * plan.x_step, plan.x_step, left)
+                batches = int32(batches + 1)
+                if left > depth:
+                    left = index(depth)
+                    if batches & carry_mask == 0:
+                        for j in range(width):
+                            totals[j], recent[j] = carry(totals[j], recent[j])
+                else:
                     for j in range(width):
-                        totals[j], recent[j] = carry(totals[j], recent[j])
-                continue
-            batches = int32(0)
-            for j in range(width):
-                totals[j] += recent[j]
-            if start < first and walker > 0:
-                for j in range(width):
-                    write_shared(shared_at(walker, j), encode(totals[j]))
-            elif end > stop:
-                unfinished = True
-            else:
-                put(totals, segment, start, end, thread)
+                        totals[j] += recent[j]
+                    if start < first and walker > 0:
+                        for j in range(width):
+                            write_shared(shared_at(walker, j), encode(totals[j]))
+                    elif end > stop:
+                        unfinished = True
+                    else:
+                        put(totals, segment, start, end, thread)
+            # With one way round the loop, the walkers of a warp stay in step.
+            row = index(row + left)
 
         if walker == cuda.blockDim.y - 1 and slot == 0 and share_end < plan.rows:
             if not 0 <= segment < segments:
