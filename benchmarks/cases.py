@@ -63,6 +63,10 @@ _AXES = [
     ((1024, 3072, 6, 6), (2, 3), "contiguous"),
 ]
 _AWKWARD = [
+    ((5, 6007, 8009), (0,), "contiguous"),
+    ((301, 1013, 997), (0,), "contiguous"),
+    ((40000000, 5), (0,), "contiguous"),
+    ((48, 3072, 2048), (0,), "transposed"),
     ((4, 8192, 8192), (0,), "transposed"),
     ((4, 8191, 8192), (0,), "transposed"),
     ((4096, 4096, 5), (2,), "sliced"),
@@ -107,7 +111,8 @@ def gpu_cases(seed: int) -> list[Case]:
             for form in ("none", "tanh")
         ),
         *(
-            Case("awkward", s, d, t, layout, compiled_peers=False)
+            Case("awkward", s, d, t, layout, backward=backward)
+            for backward in (False, True)
             for s, d, layout in _AWKWARD
             for t in _BOTH
         ),

@@ -72,6 +72,18 @@ FAMILIES = [
     Case("strided", (37, 35, 5), 2, swapped=(0, 1)),
 ]
 SMALL_OF_EACH = [FAMILIES[i] for i in (0, 3, 4, 10, 14, 15, 18)]
+# In a half type, and planned as large. A `split` one is folded.
+AWKWARD = [
+    Case("shifted", (5, 1031), 0),
+    Case("shifted", (1, 7, 45), 0, offset=3),
+    Case("shifted", (3, 40, 37), 1),
+    Case("shifted", (2, 3, 5, 32), (0, 2), offset=1),
+    Case("shifted", (6403, 3), 0, split=True, offset=1),
+    Case("columns", (6405, 5), 0, split=True),
+    Case("columns", (2, 3204, 6), 1, split=True),
+    Case("transposing", (5, 61, 119), 0, swapped=(1, 2)),
+    Case("transposing", (3, 2, 32, 2, 64), (0, 3), swapped=(2, 4), offset=1),
+]
 TAPERED = Case("rows", (8, 4_000_000), 1, split=True)  # so large that its last parts are short
 
 

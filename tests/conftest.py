@@ -36,14 +36,29 @@ def import_without(missing):
         return importlib.import_module("numba_gelu_sum")
 
 
+def compile_for(capability):
+    """PTX for an older GPU assembles for a newer one, which can so run the older one's paths."""
+    from _numba_gelu_sum.cuda.runtime import compiler
+
+    cubin, ptx, fetch = compiler.cubin, compiler.ptx, compiler.disk_cache.fetch
+    older = {
+        "ptx": lambda launch, _, plain: ptx(launch, capability, plain),
+        "disk_cache": mock.Mock(fetch=lambda key, build: fetch((key, capability), build)),
+    }
+    compiler.cubin = mock.patch.multiple(compiler, **older)(cubin)
+
+
 def pytest_addoption(parser):
     parser.addoption("--without-private-names", action="store_true", help="test the fallbacks")
     parser.addoption("--thorough", action="store_true", help="run slow variations on few cores too")
+    parser.addoption("--capability", help="build the GPU's kernels for an older one, such as 7.5")
 
 
 def pytest_configure(config):
     if config.getoption("--without-private-names"):
         import_without(lambda name: True)
+    if capability := config.getoption("--capability"):
+        compile_for(tuple(map(int, capability.split("."))))
 
 
 def pytest_runtest_setup(item):

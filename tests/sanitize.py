@@ -9,6 +9,7 @@ import sys
 
 import torch
 from cases import (
+    AWKWARD,
     FAMILIES,
     SMALL_OF_EACH,
     TAPERED,
@@ -29,8 +30,8 @@ def dense(case, dtype, large):
     x = case.tensor(dtype, "cuda").requires_grad_()
     with planned_as_large(large):
         result = gelu_sum(x, case.dim)
-    incoming = torch.randn_like(result)
-    (gradient,) = torch.autograd.grad(result, x, incoming)
+        incoming = torch.randn_like(result)
+        (gradient,) = torch.autograd.grad(result, x, incoming)
     # On the CPU, so that the sanitizer spends no time on the reference.
     assert_right(result.cpu(), x.cpu(), case.dim)
     assert_right_gradient(gradient.cpu(), x.cpu(), incoming.cpu(), case.dim)
@@ -63,6 +64,8 @@ def checks():
     cases = Case("plain", (4, 14, 40), 0), *FAMILIES, TAPERED
     for arguments in itertools.product(cases, (torch.float32, torch.bfloat16), (False, True)):
         yield functools.partial(dense, *arguments)
+    for case in AWKWARD:
+        yield functools.partial(dense, case, torch.bfloat16, True)
     cases = *SMALL_OF_EACH, *(case for case in FAMILIES if case.split)
     for arguments in itertools.product(cases, ("all", "reduced")):
         yield functools.partial(weighted, *arguments)

@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 from cases import (
+    AWKWARD,
     FAMILIES,
     PlanningBackend,
     backward_job,
@@ -125,6 +126,17 @@ def test_segment_kernels_load_wide_and_stay_in_float32_registers(dtype, capabili
         text = compiled(planned, capability)
         assert "ld.global.nc.v4.b32" in text
         assert not re.search(r"\.f64|\b(ld|st)\.local|\batom\.|\bred\.", text)
+
+
+@pytest.mark.parametrize("capability", [(9, 0), thorough((7, 5))], ids=str)
+@pytest.mark.parametrize("case", [AWKWARD[0], AWKWARD[-2]], ids=str)
+@planned_as_large()
+def test_kernels_for_awkward_layouts_stay_in_float32_registers(case, capability):
+    x, request = case.tensor(torch.bfloat16, "cpu"), passes.Request((0,), False, 1, "none")
+    incoming = x.sum(0).contiguous()
+    (job,) = passes.backward(views_of(x=x, out=x, incoming=incoming), request)
+    for planned in (*gpu_launches(x, 0), *plan.plan(job, 132)):
+        assert not re.search(r"\.f64|\b(ld|st)\.local", compiled(planned, capability))
 
 
 def test_a_kernel_with_too_many_registers_is_assembled_again(monkeypatch):

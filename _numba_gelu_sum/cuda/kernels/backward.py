@@ -3,6 +3,7 @@
 Weights are read first. Where those of a packet are all zero, nothing else is.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -28,23 +29,26 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
         first, end = sum(variant.ranks[:position]), sum(variant.ranks[: position + 1])
         return jit(lambda where, j: where[0][k] + locate(where[2] + j, where[1].axes[first:end])[0])
 
-    def left_in_row(k: int) -> Function:
-        first = sum(variant.ranks[: 0 if k == X else k - OUT])
+    position_along = blocks.position_finder(variant.index_bits, arithmetic)
 
-        def left(where: Any) -> Any:
-            size, magic, shift, _ = where[1].axes[first]
-            # As an offset, with stride 1 along a row and 0 from row to row.
-            axes = (size, magic, shift, index(1)), (size, magic, shift, index(0))
-            return min(size - index(locate(where[2], axes)[0]), width)
+    def in_row(answer: Function) -> Callable[[int], Function]:
+        """k -> a function of `where`, from answer(its position in operand k's row, the length)."""
 
-        return jit(left)
+        def for_operand(k: int) -> Function:
+            first = sum(variant.ranks[: 0 if k == X else k - OUT])
+            row = jit(lambda where: where[1].axes[first])
+            return jit(lambda where: answer(position_along(row(where), where[2]), row(where)[0]))
 
+        return for_operand
+
+    left_in_row = in_row(jit(lambda at, length: min(length - at, width)))
+    has_room = in_row(jit(lambda at, length: width <= at <= index(length - 2 * width)))
     operands = Operands(
-        variant.reads, width, addressing, variant.term, arithmetic, True, left_in_row
+        variant.reads, width, addressing, variant.term, arithmetic, True, left_in_row, has_room
     )
     add_element = one_at_a_time(variant.reads, addressing, variant.term, arithmetic, scaled=True)
     wanted, weighted, load_rest = operands.wanted, operands.weight_words > 0, operands.load_rest
-    target = jit(lambda where, j: where[0][OUT] + where[2] * size)
+    settle, target = operands.settle, jit(lambda where, j: where[0][OUT] + where[2] * size)
     store = operands.storer(variant.target, width, target, operands.add)
     store_zeros = operands.storer(variant.target, width, target, None) if weighted else store
     write_one, batch_words = blocks.writer(variant.target, 1, arithmetic), depth * operands.words
@@ -69,6 +73,7 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
     @jit
     def store_packet(place: Any, where: Any) -> None:
         if wanted(place):
+            settle(place, where)
             store(place, where)
         else:
             store_zeros(place, where)

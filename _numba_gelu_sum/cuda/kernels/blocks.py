@@ -86,6 +86,21 @@ def slice_adder(length: int, arithmetic: CudaArithmetic) -> Function:
     return arithmetic.jit(add_slices)
 
 
+@functools.cache
+def position_finder(bits: int, arithmetic: CudaArithmetic) -> Function:
+    """position_along(axis, index) -> the index modulo the size of an axis."""
+    index, locate = intrinsics.integer(bits), intrinsics.locate
+
+    def position_along(axis: Any, flat: Any) -> Any:
+        # As an offset, with stride 1 along a row and 0 from row to row.
+        size, magic, shift = axis[:3]
+        return index(
+            locate(flat, ((size, magic, shift, index(1)), (size, magic, shift, index(0))))[0]
+        )
+
+    return arithmetic.jit(position_along)
+
+
 def scaler(
     length: int, slot_outputs: int, elements: Mapping[str, Function], arithmetic: CudaArithmetic
 ) -> Function:

@@ -2,14 +2,15 @@
 
 from ...numerics.arithmetic import Function
 from ..plan import Variant
-from . import backward, sweep, tiles
+from . import backward, sweep, tiles, transposing
 from .segments import backward as segments_backward
 from .segments import forward as segments
 from .segments import seams
 
 _BUILDERS = {
-    **dict.fromkeys(["columns", "rows", "ragged", "strided"], sweep.build),
+    **dict.fromkeys(["columns", "shifted", "rows", "ragged", "strided"], sweep.build),
     "tiles": tiles.build,
+    **dict.fromkeys(["transposing", "transposing backward"], transposing.build),
     "backward": backward.build,
     "segments": segments.build,
     "seams": seams.build,

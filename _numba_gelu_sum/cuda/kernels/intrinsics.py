@@ -32,7 +32,7 @@ def _ptx(builder: Any, text: str, results: list[Any], args: list[Any], memory: b
 
 
 def _instruction(text: str, signature: Any, memory: bool = False) -> Function:
-    """One PTX instruction as a function of up to two arguments."""
+    """One PTX instruction as a function of up to three arguments."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         if signature.return_type == types.void:
@@ -45,11 +45,19 @@ def _instruction(text: str, signature: Any, memory: bool = False) -> Function:
         return intrinsic(lambda typing: (signature, generate))
     if len(signature.args) == 1:
         return intrinsic(lambda typing, a: (signature, generate))
-    return intrinsic(lambda typing, a, b: (signature, generate))
+    if len(signature.args) == 2:
+        return intrinsic(lambda typing, a, b: (signature, generate))
+    return intrinsic(lambda typing, a, b, c: (signature, generate))
 
 
 _UNARY = types.float32(types.float32)
 _BINARY = types.float32(types.float32, types.float32)
+_ON_WORDS = types.int32(types.int32, types.int32, types.int32)
+
+# (flag, a, b) -> a if flag else b. Left to LLVM, that would index an array, which then leaves the
+# registers.
+select = _instruction("{ .reg .pred p; setp.ne.b32 p, $1, 0; selp.b32 $0, $2, $3, p; }", _ON_WORDS)
+funnel = _instruction("shf.r.clamp.b32 $0, $1, $2, $3;", _ON_WORDS)  # (high:low) >> bits
 
 
 class CudaArithmetic(Arithmetic):

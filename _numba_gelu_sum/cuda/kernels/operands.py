@@ -25,6 +25,7 @@ Addressing = Callable[[int, Read], Function]
 class Operands:
     """Each load_* takes (place, where), and hands `where` to the kernel's `Addressing`.
 
+    So does `settle`, which must come between `load_rest` and the use of a shifted operand.
     So do the two that serve a job with a "gradient", and do nothing in any other: `store` writes
     the gradient of a load, and `store_zeros` that of one which was not `wanted`.
     """
@@ -38,10 +39,12 @@ class Operands:
         arithmetic: CudaArithmetic,
         scaled: bool = False,
         left_in_row: Callable[[int], Function] | None = None,
+        has_room: Callable[[int], Function] | None = None,
     ) -> None:
         """`reads` starts with x's. The term is `scaled` by a number that ends each place.
 
         For an operand k that is read in pairs, left_in_row(k)(where) counts to the end of its row.
+        One that is shifted needs has_room(k): see `Reader.shifter`.
         """
         self._arithmetic, jit = arithmetic, arithmetic.jit
         indices = {read.role: at + OUT if at else X for at, read in enumerate(reads)}
@@ -49,12 +52,17 @@ class Operands:
         self.held_words = sum(one.registers for one in inputs.values() if one.read.held)
         self.words = sum(one.registers for one in inputs.values()) - self.held_words
 
-        loads, self.elements, used = {}, {}, {True: 0, False: 0}
+        loads, settles, self.elements, used = {}, [], {}, {True: 0, False: 0}
         for role, operand in inputs.items():
             read = operand.read
             operand.place_at(used[read.held], self.held_words if read.held else self.words)
             used[read.held] += operand.registers
-            loads[role] = operand.loader(addressing(indices[role], read))
+            address = addressing(indices[role], read)
+            if has_room and read.way == "shifted":
+                loads[role], settle = operand.shifter(address, has_room(indices[role]))
+                settles.append(settle)
+            else:
+                loads[role] = operand.loader(address)
             if left_in_row and read.way == "pair":
                 counter = operand.row_counter(left_in_row(indices[role]))
                 loads[role] = self._each([loads[role], counter])
@@ -78,6 +86,7 @@ class Operands:
         self.load_held = self._each(loads[role] for role in held)
         self.load_weight = self._each(loads[role] for role in first)
         self.load_rest = self._each(loads[role] for role in inputs if role not in held + first)
+        self.settle = self._each(settles)
 
         self.store = self.store_zeros = self._each([])
         if "gradient" in indices:

@@ -3,6 +3,7 @@
 For each load of `width` elements of x, an operand is read in the cheapest way that it allows:
 
     wide     its elements are adjacent and aligned: one load, or a few if they are larger than x's
+    shifted  they are adjacent half elements: two aligned loads, which `settle` shifts into place
     repeat   they are all the same element: one load
     pair     it is constant along rows, and a load may run from one into the next: two loads
     gather   anything else: one load for each
@@ -29,13 +30,15 @@ class Reader:
 
     def __init__(self, read: Read, width: int, arithmetic: CudaArithmetic) -> None:
         self.read, self.arithmetic, self.size = read, arithmetic, ITEMSIZE[read.dtype]
-        together, repeated = read.way in ("wide", "staged"), read.way == "repeat"
+        together, repeated = read.way in ("wide", "shifted", "staged"), read.way == "repeat"
         self.part_elements = min(width, PACKET // self.size) if together else 1
         self.parts = 1 if repeated else width // self.part_elements
         self.part_registers = max(1, self.part_elements * self.size // 4)
         self.registers = self.parts * self.part_registers
         if read.way == "pair":  # its first and last elements, and then the first one's count
             self.parts, self.registers = 2, 2 * self.part_registers + 1
+        if read.way == "shifted":
+            self.parts, self.registers = 2, 2 * self.part_registers
         self.part_step = width - 1 if read.way == "pair" else self.part_elements
         self.spacing = 0 if repeated else self.size if together else max(self.size, 4)  # in bytes
 
@@ -57,6 +60,52 @@ class Reader:
 
         load_parts = intrinsics.unrolled(self.parts, load_part)
         return self.arithmetic.jit(lambda place, where: load_parts((place, where)))
+
+    def shifter(self, address: Function, has_room: Function) -> tuple[Function, Function]:
+        """(load, settle), in place of a `loader`. Neither waits for memory, as a rule.
+
+        Only where has_room(where) are the elements adjacent, and both packets inside the operand.
+        Elsewhere `settle` loads them one by one.
+        """
+        find, jit, words_each = self.find, self.arithmetic.jit, self.part_registers
+        load_packet = intrinsics.loader(self.read.dtype, self.part_elements)
+        load_one, select, funnel = (
+            intrinsics.loader(self.read.dtype, 1),
+            intrinsics.select,
+            intrinsics.funnel,
+        )
+
+        def load(place: Any, where: Any) -> None:
+            words, at = find(place)
+            if has_room(where):
+                aligned = address(where, 0) & -PACKET
+                load_packet(aligned, words, at)
+                load_packet(aligned + PACKET, words, at + words_each)
+
+        @jit
+        def load_element(j: Any, words: Any, at: Any, where: Any) -> None:
+            load_one(address(where, j), words, at + j)
+
+        load_elements = intrinsics.unrolled(self.part_elements, load_element)
+
+        def settle(place: Any, where: Any) -> None:
+            words, at = find(place)
+            if has_room(where):
+                skipped = address(where, 0) & (PACKET - 1)  # bytes
+                for k in range(words_each + 2):
+                    words[at + k] = select(skipped & 8, words[at + k + 2], words[at + k])
+                for k in range(words_each + 1):
+                    words[at + k] = select(skipped & 4, words[at + k + 1], words[at + k])
+                for k in range(words_each):
+                    words[at + k] = funnel(words[at + k], words[at + k + 1], 8 * (skipped & 2))
+            else:
+                load_elements((words, at, where))
+                for k in range(words_each):
+                    words[at + k] = np.int32(
+                        words[at + 2 * k] & 0xFFFF | words[at + 2 * k + 1] << 16
+                    )
+
+        return jit(load), jit(settle)
 
     def row_counter(self, left_in_row: Function) -> Function:
         find, last = self.find, self.registers - 1

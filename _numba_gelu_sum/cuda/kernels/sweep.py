@@ -4,6 +4,7 @@ A *slot* is a position in the kept axes and a *step* is one in the reduced axes.
 `lanes` slots, and at each step makes one load of `width` elements for each:
 
     columns   the load runs along a kept axis, so a slot is `width` outputs
+    shifted   unaligned columns of half elements; a row's last slot overlaps its neighbour
     rows      the load runs along a reduced axis, so a step is `width` terms
     ragged    rows that start or end between two 16-byte boundaries
     strided   width 1, for any layout at all
@@ -41,9 +42,11 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
     # theirs: without those branches, ptxas saves registers by issuing one load at a time.
     unchecked = width == 1 and variant.term.function != "identity"
     lookahead = depth - 1 if unchecked else 0
-    ragged, columns = variant.family == "ragged", variant.family == "columns"
+    ragged, shifted = variant.family == "ragged", variant.family == "shifted"
+    columns = shifted or variant.family == "columns"
     slot_outputs, arrays = variant.slot_outputs, 2 + len(variant.reads)
     outputs, width_log2 = lanes * slot_outputs, width.bit_length() - 1
+    start_words = lanes * arrays + shifted
 
     @jit
     def element_stride(plan: Any, k: Any) -> Any:
@@ -61,16 +64,40 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
 
         return jit(address)
 
-    reads = Read("x", source, "wide"), *variant.reads
+    @jit
+    def has_room(where: Any) -> Any:
+        starts, lane, offsets, plan = where
+        return (
+            PACKET
+            <= starts[lane * arrays + X] + offsets[X] - starts[start_words - 1]
+            <= plan.x_bytes - 2 * PACKET
+        )
+
+    position_along = blocks.position_finder(variant.index_bits, arithmetic)
+
+    @jit
+    def overlap(slot: Any, plan: Any) -> Any:
+        """By how many columns a shifted slot must move back, to end with its row."""
+        return max(0, index((position_along(plan.kept[0], slot) + 1) * width - plan.columns))
+
+    reads = Read("x", source, "shifted" if shifted else "wide"), *variant.reads
     storing = any(read.role == "gradient" for read in reads)
-    operands = Operands(reads, width, addressing, variant.term, arithmetic, scaled=storing)
-    wanted, add = operands.wanted, operands.add
+    operands = Operands(
+        reads,
+        width,
+        addressing,
+        variant.term,
+        arithmetic,
+        scaled=storing,
+        has_room=lambda k: has_room,
+    )
+    wanted, add, settle = operands.wanted, operands.add, operands.settle
     store, store_zeros = operands.store, operands.store_zeros
     # The loads of x must wait for their weights. Those in few registers come a batch early.
     early, in_time = 0 < operands.weight_words <= 2, operands.weight_words > 2
     load_held, load_weight, load_rest = operands.load_held, operands.load_weight, operands.load_rest
     held_words, batch_words = lanes * operands.held_words, depth * lanes * operands.words
-    start_words, held_room, no_offsets = lanes * arrays, max(held_words, 1), (0,) * arrays
+    held_room, no_offsets = max(held_words, 1), (0,) * arrays
     write = blocks.writer(variant.target, slot_outputs, arithmetic)
     write_one = blocks.writer(variant.target, 1, arithmetic) if slot_outputs > 1 else write
     add_slices = blocks.slice_adder(outputs, arithmetic)
@@ -111,6 +138,7 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
     @jit
     def add_if_wanted(place: Any, where: Any, sums: Any) -> None:
         if wanted(place):
+            settle(place, where)
             if one_term_each:
                 add_columns((sums, place))
             else:
@@ -167,22 +195,26 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
     def start_lane(lane: Any, addresses: Any, thread: Any, owned: Any) -> None:
         (_, starts, held, plan), (slot, hop, end) = thread, owned
         # A lane past the last slot repeats it, and stores no sums.
-        offsets = locate(min(index(slot + lane * hop), index(end - 1)), plan.kept)
+        slot = min(index(slot + lane * hop), index(end - 1))
+        offsets = locate(slot, plan.kept)
         for k in range(arrays):
             starts[lane * arrays + k] = addresses[k] + offsets[k]
+            if shifted:
+                starts[lane * arrays + k] -= overlap(slot, plan) * element_stride(plan, k)
+        if shifted:
+            starts[start_words - 1] = addresses[X]  # for `has_room`
         if held_words:
             load_held((held, lane, held, 0), (starts, lane, no_offsets, plan))
 
     start_lanes = unrolled(lanes, start_lane)
 
     @jit
-    def store_lane(
-        lane: Any, out: Any, sums: Any, kept: Any, owned: Any, stride: Any, wide: Any
-    ) -> None:
-        slot, hop, end = owned
+    def store_lane(lane: Any, out: Any, sums: Any, plan: Any, owned: Any) -> None:
+        (slot, hop, end), stride = owned, plan.output_stride
         if index(slot + lane * hop) < end:
-            address = out + locate(index(slot + lane * hop), kept)[OUT]
-            if slot_outputs == 1 or wide:
+            back = overlap(index(slot + lane * hop), plan) if shifted else 0
+            address = out + locate(index(slot + lane * hop), plan.kept)[OUT] - back * stride
+            if slot_outputs == 1 or (plan.wide_store and back == 0):
                 write(address, sums, lane * slot_outputs)
             else:
                 for k in range(slot_outputs):
@@ -191,7 +223,7 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
     store_lanes = unrolled(lanes, store_lane)
 
     def gelu_sum_sweep(addresses: Any, plan: Any) -> None:
-        kept, slots, steps = plan.kept, plan.slots, plan.steps
+        slots, steps = plan.slots, plan.steps
         long_parts, long_steps, short_steps = plan.long_parts, plan.long_steps, plan.short_steps
         slices = index(1 << plan.slices_log2)
         rank = index(cuda.threadIdx.y & (slices - 1))
@@ -241,6 +273,6 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
             return
         scale(totals, held, plan)
         out = addresses[OUT] + cuda.blockIdx.y * plan.part_stride
-        store_lanes((out, totals, kept, owned_slots, plan.output_stride, plan.wide_store))
+        store_lanes((out, totals, plan, owned_slots))
 
     return gelu_sum_sweep

@@ -1,26 +1,51 @@
 """Which kernel, and which grid. Pure: the same layout on the same GPU gives the same plan."""
 
-from ...core.jobs import Axis, Elementwise, Job, Reduction, Segmented, X
+from ...core.jobs import Axis, Elementwise, Job, Reduction, Segmented, X, count
 from ...core.operands import ITEMSIZE, PACKET
-from . import backward, plain, segments, sweep, tiles
+from . import backward, folds, plain, segments, sweep, tiles, transposing
 from .launches import Launch, Read, Variant
 
 __all__ = ["Launch", "Read", "Variant", "fuses", "plan"]
 
 _RAGGED_LEAST = 256  # bytes in a row, below which its two edges cost too much
+_SHIFTED_LEAST = 12  # columns, below which the overlap of the last slot does
 
 
 def plan(job: Job, multiprocessors: int) -> tuple[Launch, ...]:
-    if isinstance(job, Elementwise):
-        return (backward.plan(job),)
+    """Only a large input is worth compiling one of the kernels for awkward layouts."""
     if isinstance(job, Segmented):
         return segments.plan(job, multiprocessors)
+    if isinstance(job, Elementwise):
+        large = sweep.is_large(count(job.axes[X]))
+        return ((large and transposing.backward(job)) or backward.plan(job, large),)
     family = _family(job)
     if family == "plain":
         return (plain.plan(job),)
     if family == "tiles":
         return (tiles.plan(job),)
+    if job.term.function != "identity" and sweep.is_large(count(job.kept + job.reduced)):
+        if sweep.scatters_stores(job):
+            if launch := transposing.forward(job):
+                return (launch,)
+        elif family == "strided":
+            return _in_packets_after_all(job, multiprocessors)
     return sweep.plan(job, family, multiprocessors)
+
+
+def _in_packets_after_all(job: Reduction, multiprocessors: int) -> tuple[Launch, ...]:
+    """For a job whose aligned packets do not cover x."""
+    if wide := folds.widened(job):
+        family = "columns" if _family(wide) == "columns" else _unaligned_family(wide)
+        if family != "strided":
+            return folds.plan(job, wide, family, multiprocessors)
+    return sweep.plan(job, _unaligned_family(job), multiprocessors)
+
+
+def _unaligned_family(job: Reduction) -> str:
+    """Narrow loads are wide enough for all but the half types."""
+    columns, strides = job.kept[0]
+    halves = strides[X] == ITEMSIZE[job.operands[X].dtype] == 2
+    return "shifted" if halves and columns >= _SHIFTED_LEAST else "strided"
 
 
 def fuses(job: Reduction) -> bool:

@@ -19,6 +19,7 @@ from .launches import (
 
 _SHEET = 1 << 20  # bytes of incoming gradient that are worth keeping in L2
 _DEPTH = 2
+_SHIFTED_ROW = 1024  # elements, below which too many warps meet the end of a row
 _USUAL_RANKS = {"incoming": 3, "weight": 2, "total": 2}  # for a masked (batch, length, features)
 
 
@@ -29,7 +30,7 @@ class Arguments(NamedTuple):
     scale: Real
 
 
-def plan(job: Elementwise) -> Launch:
+def plan(job: Elementwise, large: bool) -> Launch:
     x, elements = job.operands[X], count(job.axes[X])
     width = PACKET // ITEMSIZE[x.dtype]
     block_elements = FEW_THREADS * _DEPTH * width
@@ -39,7 +40,7 @@ def plan(job: Elementwise) -> Launch:
     for operand, own in zip(job.operands, job.axes, strict=True):
         if operand.role != "out":
             reads.append(
-                Read(operand.role, operand.dtype, _way_to_read(operand, own, width, pairs))
+                Read(operand.role, operand.dtype, _way_to_read(operand, own, width, pairs, large))
             )
             axes.append(padded(own, _USUAL_RANKS.get(operand.role, 1) if weighted else 1))
         # Blocks that need the same stretch of a large incoming gradient run at the same time, so
@@ -64,11 +65,19 @@ def plan(job: Elementwise) -> Launch:
     return Launch(variant, job.operands, (sheets * sheet_blocks, 1), (FEW_THREADS, 1), 0, arguments)
 
 
-def _way_to_read(operand: Operand, axes: tuple[Axis, ...], width: int, pairs: bool) -> str:
+def _way_to_read(
+    operand: Operand, axes: tuple[Axis, ...], width: int, pairs: bool, shifts: bool
+) -> str:
     first, *others = axes
+    (step,) = first.strides
     if others and first.size % width:  # a packet may straddle two rows
-        return "pair" if pairs and first.strides == (0,) and first.size > width else "gather"
-    return way_to_read(operand, width, first.strides[0], [axis.strides[0] for axis in others])
+        way = "pair" if pairs and step == 0 and first.size > width else "gather"
+    else:
+        way = way_to_read(operand, width, step, [axis.strides[0] for axis in others])
+    halves = step == ITEMSIZE[operand.dtype] == PACKET // width == 2 and operand.role != "weight"
+    return (
+        "shifted" if way == "gather" and shifts and halves and first.size >= _SHIFTED_ROW else way
+    )
 
 
 def _sheet(axes: tuple[Axis, ...]) -> int:

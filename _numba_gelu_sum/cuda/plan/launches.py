@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Annotated, Any, NamedTuple
 
 from ...core.jobs import OUT, Axis, Reduction, Term, X, count, scaled
-from ...core.operands import ITEMSIZE, PACKET, Operand
+from ...core.operands import ITEMSIZE, PACKET, Operand, ceil_div
 
 WARP = 32
 FEW_THREADS = 128  # a small block frees its registers sooner
@@ -112,7 +112,7 @@ def further_reads(
 
 def in_units_of(width: int, axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
     size, strides = axes[0]
-    return (Axis(size // width, scaled(strides, width)), *axes[1:])
+    return (Axis(ceil_div(size, width), scaled(strides, width)), *axes[1:])
 
 
 def padded(axes: tuple[Axis, ...], rank: int) -> tuple[Axis, ...]:

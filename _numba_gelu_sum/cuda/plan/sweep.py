@@ -12,6 +12,7 @@ from ...core.jobs import (
     count,
     merge,
     most_parts,
+    partial_bytes,
     scaled,
     split,
 )
@@ -34,13 +35,14 @@ from .launches import (
     transposes,
 )
 
+_COLUMNS = "columns", "shifted"
 _THREADS = 256
 _RESIDENT = 1536  # threads that a multiprocessor holds, roughly, at these kernels' register use
 _WAVES = 32  # times the GPU should be filled over, so that the last wave's idling is small
 _BATCHES = 4  # of loads for each thread, below which its set-up starts to show
 _RUN = 128  # bytes that neighbouring threads should read side by side
 _SPLIT_BLOCKS = 24  # for each multiprocessor, at most, from splitting a reduction
-_SPLIT_SHARE = 400  # bytes of x for each byte of partial sums, at least, once the GPU is full
+SPLIT_SHARE = 400  # bytes of x for each byte of partial sums, at least, once the GPU is full
 _MEDIUM_BYTES, _MEDIUM_STEPS = 32 << 20, 2048  # up to here short runs cost less than a second pass
 _SMALL = 1 << 21  # elements, up to which the longest chain of loads sets the time
 _LOADS_PER_STORE = 1.5  # scattered loads that take as long as one scattered store
@@ -55,8 +57,10 @@ _SEVERAL_OPERANDS_SHAPE = (4, 4)  # each needs registers for every narrow load i
 
 class Arguments(NamedTuple):
     part_stride: Int64  # bytes between the sums of one part and the next
+    x_bytes: Int64  # from its first element to the end of its last, if it is shifted
     kept: Axes  # in slots
     reduced: Axes  # in steps
+    columns: Index  # the length of the first kept axis
     slots: Index
     steps: Index  # for ragged rows, their length in elements
     long_parts: Index  # so many parts have `long_steps`, and the rest have `short_steps`
@@ -70,7 +74,7 @@ class Arguments(NamedTuple):
     scale: Real
 
 
-class _Work(NamedTuple):
+class Work(NamedTuple):
     """A job as a family sees it."""
 
     family: str
@@ -84,7 +88,7 @@ class _Work(NamedTuple):
     coalescing: int  # the fewest slices worth having
 
 
-class _Walk(NamedTuple):
+class Walk(NamedTuple):
     lanes: int
     depth: int
     across: int  # blockDim.x: neighbouring slots
@@ -95,24 +99,39 @@ class _Walk(NamedTuple):
 
 
 def plan(job: Reduction, family: str, multiprocessors: int) -> tuple[Launch, ...]:
-    work = _measure(job, family)
-    if work.terms * work.size <= _RUN and transposes(job):
+    work = measure(job, family)
+    if scatters_stores(job):
         job = _in_patches(job, work)
-        work = _measure(job, family)
-    small = work.slots * work.slot_outputs * work.terms <= _SMALL
-    walk = (_spread if small else _walk)(job, work, multiprocessors)
+        work = measure(job, family)
+    walk = (walk_large if is_large(count(job.kept) * work.terms) else walk_small)(
+        job, work, multiprocessors
+    )
     if walk.parts == 1:
-        return (_sweep(job, work, walk),)
+        return (launch(job, work, walk),)
     first, second = split(job, walk.parts)
-    adding = _measure(second, "strided")
-    return _sweep(first, work, walk), _sweep(second, adding, _walk(second, adding, multiprocessors))
+    return launch(first, work, walk, partial_bytes(job)), second_pass(second, multiprocessors)
 
 
-def _measure(job: Reduction, family: str) -> _Work:
+def is_large(elements: int) -> bool:
+    return elements > _SMALL
+
+
+def scatters_stores(job: Reduction) -> bool:
+    """Whether the result is a transpose of x, and the sums are too short to hide that."""
+    return count(job.reduced) * ITEMSIZE[job.operands[X].dtype] <= _RUN and transposes(job)
+
+
+def second_pass(job: Reduction, multiprocessors: int) -> Launch:
+    work = measure(job, "strided")
+    return launch(job, work, walk_large(job, work, multiprocessors))
+
+
+def measure(job: Reduction, family: str) -> Work:
     size, terms = ITEMSIZE[job.operands[X].dtype], count(job.reduced)
     width = 1 if family == "strided" else PACKET // size
-    slot_outputs = width if family == "columns" else 1
-    slots, inner = count(job.kept) // slot_outputs, inner_outputs(job) // slot_outputs or 1
+    slot_outputs = width if family in _COLUMNS else 1
+    slots = ceil_div(job.kept[0].size, slot_outputs) * count(job.kept[1:])
+    inner = ceil_div(inner_outputs(job), slot_outputs)
     steps = terms // (width // slot_outputs)
 
     # Slices fill out the run of memory that a narrow row of slots leaves.
@@ -121,10 +140,10 @@ def _measure(job: Reduction, family: str) -> _Work:
         least_steps = 4 if len(job.operands) == 2 else 8  # each operand adds to a thread's set-up
         affordable = max(steps // least_steps, min(steps // 2, 2))
         coalescing = _floor_power_of_two(min(ceil_div(run, inner), affordable))
-    return _Work(family, size, width, slot_outputs, slots, inner, terms, steps, coalescing)
+    return Work(family, size, width, slot_outputs, slots, inner, terms, steps, coalescing)
 
 
-def _in_patches(job: Reduction, work: _Work) -> Reduction:
+def _in_patches(job: Reduction, work: Work) -> Reduction:
     """Reorder the slots where the result is a transpose of x and the sums are short.
 
     A warp that follows x scatters its stores, and one that follows the result scatters its loads.
@@ -146,7 +165,7 @@ def _in_patches(job: Reduction, work: _Work) -> Reduction:
     return job._replace(kept=merge([(size, first.strides), *others], len(job.operands)))
 
 
-def _spread(job: Reduction, work: _Work, multiprocessors: int) -> _Walk:
+def walk_small(job: Reduction, work: Work, multiprocessors: int) -> Walk:
     """For a small input: one batch of loads for each thread, in blocks as narrow as that takes."""
     slots, steps, depth = work.slots, work.steps, 4
     most_across = min(work.inner, slots, WARP)
@@ -159,15 +178,15 @@ def _spread(job: Reduction, work: _Work, multiprocessors: int) -> _Walk:
         across, slices = most_across, _floor_power_of_two(FEW_THREADS // most_across)
         parts = min(ceil_div(sharing, slices), most_parts(job))
     groups = min(FEW_THREADS // (across * slices), ceil_div(slots, across)) or 1
-    return _Walk(1, depth, across, slices, groups, *_cut(steps, parts, slices * depth, False))
+    return Walk(1, depth, across, slices, groups, *_cut(steps, parts, slices * depth, False))
 
 
-def _walk(job: Reduction, work: _Work, multiprocessors: int) -> _Walk:
+def walk_large(job: Reduction, work: Work, multiprocessors: int) -> Walk:
     """For a large input, which is bound by bandwidth, and for a second pass."""
     _, size, width, _, slots, inner, terms, steps, coalescing = work
-    second_pass = job.operands[X].array == PARTIALS
-    resident, part_limit = multiprocessors * _RESIDENT, 1 if second_pass else most_parts(job)
-    lanes, depth = _FEW_OUTPUTS_SHAPE if second_pass else _thread_shape(job, work)
+    adding = job.operands[X].array == PARTIALS
+    resident, part_limit = multiprocessors * _RESIDENT, 1 if adding else most_parts(job)
+    lanes, depth = _FEW_OUTPUTS_SHAPE if adding else _thread_shape(job, work)
     owners = ceil_div(slots, lanes)
 
     # Threads to a slot: enough to fill the GPU once at any price, and to fill it many times over
@@ -180,16 +199,16 @@ def _walk(job: Reduction, work: _Work, multiprocessors: int) -> _Walk:
     if across < min(inner, owners) and owners < _THREADS:
         across = ceil_div(owners, ceil_div(owners, across))  # no nearly empty last block
     medium = slots * steps * width * size <= _MEDIUM_BYTES and steps <= _MEDIUM_STEPS
-    if (medium and width > 1) or second_pass:
+    if (medium and width > 1) or adding:
         # Rather than split, spread the slots over more blocks.
         filling = max(ceil_div(owners * _THREADS, resident), _THREADS * depth // max(steps, 1))
         across = min(across, max(2, filling))
-    if second_pass:
+    if adding:
         sharing *= 2  # a second pass is all latency: aim at one batch for each thread
 
     plenty = across * sharing < _THREADS or owners * (FEW_THREADS // across) >= 5 * resident
     threads = FEW_THREADS if width > 1 and plenty else _THREADS
-    if work.family == "columns" and _may_skip_loads(job):
+    if work.family in _COLUMNS and _may_skip_loads(job):
         # Masks make the blocks' work uneven, and smaller blocks share it out better.
         narrow = _floor_power_of_two(max(_RUN // PACKET, _THREADS // max(sharing, 1)))
         across, threads = min(across, narrow), FEW_THREADS
@@ -198,13 +217,13 @@ def _walk(job: Reduction, work: _Work, multiprocessors: int) -> _Walk:
 
     # What one block cannot share out goes to several, and costs scratch and a second pass.
     blocks, batch = ceil_div(owners, across * groups), slices * depth
-    cheap = terms * size // (_SPLIT_SHARE * ITEMSIZE[accumulator(job.term.dtype)])
+    cheap = terms * size // (SPLIT_SHARE * ITEMSIZE[accumulator(job.term.dtype)])
     many = min(often // slices, _SPLIT_BLOCKS * multiprocessors // blocks, cheap)
     parts = max(1, min(max(once // slices, many), part_limit, 65535))
     if steps <= batch * 2 * _BATCHES:
         parts = 1  # a second launch would take longer than finishing alone
     taper = parts * blocks * threads > resident and 4 <= parts <= part_limit // 2
-    return _Walk(lanes, depth, across, slices, groups, *_cut(steps, parts, batch, taper))
+    return Walk(lanes, depth, across, slices, groups, *_cut(steps, parts, batch, taper))
 
 
 def _may_skip_loads(job: Reduction) -> bool:
@@ -222,7 +241,7 @@ def _cut(steps: int, parts: int, batch: int, taper: bool) -> tuple[int, tuple[in
     return parts, (long_parts, long_steps, short_steps)
 
 
-def _thread_shape(job: Reduction, work: _Work) -> tuple[int, int]:
+def _thread_shape(job: Reduction, work: Work) -> tuple[int, int]:
     if work.family == "strided" and work.slots < 64:
         return _FEW_OUTPUTS_SHAPE
     if work.family == "strided" and len(job.operands) > 2:
@@ -233,28 +252,33 @@ def _thread_shape(job: Reduction, work: _Work) -> tuple[int, int]:
     return next(shape for most, shape in shapes if work.steps // work.coalescing <= most)
 
 
-def _sweep(job: Reduction, work: _Work, walk: _Walk) -> Launch:
+def launch(job: Reduction, work: Work, walk: Walk, part_stride: int = 0) -> Launch:
     family, _, width, slot_outputs, slots, _, terms, steps, _ = work
     lanes, depth, across, slices, groups, parts, cuts = walk
     kept, reduced, out = job.kept, job.reduced, job.operands[OUT]
     reads: tuple[Read, ...] = ()
     if len(job.operands) > 2:
-        along_load = kept + reduced if family == "columns" else reduced + kept
-        reads, kept = further_reads(job, width, along_load, family != "ragged"), padded(kept, 2)
-    if family == "columns":
+        along_load = kept + reduced if family in _COLUMNS else reduced + kept
+        reads, kept = (
+            further_reads(job, width, along_load, family in ("columns", "rows")),
+            padded(kept, 2),
+        )
+    if family in _COLUMNS:
         kept = in_units_of(width, kept)
     elif family != "strided":
         reduced = in_units_of(width, reduced)
 
     target_size, output_stride = ITEMSIZE[out.dtype], job.kept[0].strides[OUT]
-    offsets = out.phase
+    offsets = out.phase | part_stride
     for axis in kept:
         offsets |= axis.strides[OUT]
     wide_store = output_stride == target_size and not offsets % PACKET % (
         slot_outputs * target_size
     )
 
-    part_stride = slots * slot_outputs * target_size
+    x_bytes = 0
+    if family == "shifted":
+        x_bytes = work.size + sum([(n - 1) * strides[X] for n, strides in job.kept + job.reduced])
     sums = across * slices * groups * lanes * slot_outputs if slices > 1 else 0
     bits = index_bits(max(slots * slot_outputs, terms), kept + reduced)
     dtypes, ranks = (job.operands[X].dtype, out.dtype), (len(kept), len(reduced))
@@ -265,7 +289,9 @@ def _sweep(job: Reduction, work: _Work, walk: _Walk) -> Launch:
         (across, slices * groups),
         sums * ITEMSIZE[accumulator(job.term.dtype)],
         Arguments(
-            *(part_stride, kept, reduced, slots, terms if family == "ragged" else steps, *cuts),
+            *(part_stride, x_bytes),
+            *(kept, reduced),
+            *(job.kept[0].size, slots, terms if family == "ragged" else steps, *cuts),
             *(
                 slices.bit_length() - 1,
                 output_stride,
@@ -275,7 +301,7 @@ def _sweep(job: Reduction, work: _Work, walk: _Walk) -> Launch:
                 job.scale,
             ),
         ),
-        parts * part_stride if parts > 1 else 0,
+        parts * part_stride,
     )
 
 
