@@ -83,6 +83,7 @@ AWKWARD = [
     Case("columns", (2, 3204, 6), 1, split=True),
     Case("transposing", (5, 61, 119), 0, swapped=(1, 2)),
     Case("transposing", (3, 2, 32, 2, 64), (0, 3), swapped=(2, 4), offset=1),
+    Case("transposing", (3, 32, 400), 0, swapped=(1, 2)),
 ]
 TAPERED = Case("rows", (8, 4_000_000), 1, split=True)  # so large that its last parts are short
 

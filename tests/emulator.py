@@ -104,7 +104,7 @@ def _shared(address, length):
     return _thread.shared[address : address + length]
 
 
-def _loader(dtype, width, shared=False):
+def _loader(dtype, width, shared=False, cached=False):
     length = width * ITEMSIZE[dtype]
 
     def load(address, words, at):
@@ -147,8 +147,7 @@ _INTRINSICS = SimpleNamespace(
     arithmetic=functools.cache(_Arithmetic),
     integer=_integer,
     locate=_locate,
-    select=lambda flag, a, b: a if flag else b,
-    funnel=lambda low, high, bits: ctypes.c_int32((low & 0xFFFFFFFF | high << 32) >> bits).value,
+    join_halves=lambda a, b: ctypes.c_int32(a >> 16 & 0xFFFF | b << 16).value,
     loader=_loader,
     storer=_storer,
     shared_memory=lambda: lambda: 0,
@@ -195,9 +194,19 @@ def _standing_in():
         yield
 
 
+def _count_votes(barrier, votes, voter, vote):
+    votes[voter] = bool(vote)
+    barrier.wait()
+    total = sum(votes.values())
+    barrier.wait()
+    return total
+
+
 def _run(launch, stream, addresses):
     values = tuple(addresses), _unpacked(launch)
     threads = [SimpleNamespace(x=x, y=y) for y, x in np.ndindex(launch.block[::-1])]
+
+    votes = {}
 
     def run_thread(index, block, shared, barrier):
         _thread.__dict__.update(
@@ -205,6 +214,7 @@ def _run(launch, stream, addresses):
             blockIdx=block,
             blockDim=SimpleNamespace(x=launch.block[0], y=launch.block[1]),
             syncthreads=barrier.wait,
+            syncthreads_count=functools.partial(_count_votes, barrier, votes, (index.x, index.y)),
             shared=shared,
             bits=launch.variant.index_bits,
         )

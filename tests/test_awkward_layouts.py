@@ -51,16 +51,16 @@ def test_shifted_loads_with_a_mask_and_a_bias(emulator):
     assert_right(result, x, 1, mean=True, **others)
 
 
-@pytest.mark.parametrize(("offset", "ways"), [(0, ["wide", "shifted"]), (3, ["shifted"] * 2)])
-def test_a_backward_pass_shifts_long_odd_rows(emulator, offset, ways):
+@pytest.mark.parametrize(("offset", "way"), [(0, "wide"), (3, "gather")])
+def test_a_backward_pass_over_odd_rows(emulator, offset, way):
     x, incoming = AWKWARD[0]._replace(offset=offset).tensor(torch.float16, "cpu"), torch.randn(1031)
     gradient, (launch,) = emulator.gradient(incoming.half(), x, 0)
-    assert [read.way for read in launch.variant.reads] == ways
+    assert [read.way for read in launch.variant.reads] == [way, "straddle"]
     assert_right_gradient(gradient, x, incoming.half())
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
-@pytest.mark.parametrize("case", [AWKWARD[-1], AWKWARD[-2]._replace(shape=(11, 32, 110))], ids=str)
+@pytest.mark.parametrize("case", AWKWARD[-3:], ids=str)
 def test_a_transposed_gradient_is_turned_in_patches(emulator, case, dtype):
     x = case.tensor(dtype, "cpu")
     incoming = torch.randn(x.sum(case.dim).shape)

@@ -24,8 +24,16 @@ import emulator
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     """So that a few thousand elements have many seams, and walks of several batches."""
-    for name, value in {"_THREADS": 32, "_RESIDENT": 4, "_BLOCK_SEAMS": 4, "_WALK": 12}.items():
+    for name, value in {
+        "THREADS": 32,
+        "_SEAM_THREADS": 32,
+        "_SMALL_WALK": 2,
+        "_RESIDENT": 4,
+        "_BLOCK_SEAMS": 4,
+        "_WALK": 12,
+    }.items():
         monkeypatch.setattr(plan.segments, name, value)
+    monkeypatch.setattr(emulator.families.segments, "THREADS", 32)
 
 
 @pytest.mark.parametrize(("width", "dtype"), [(3, torch.float32), (8, torch.bfloat16)], ids=str)

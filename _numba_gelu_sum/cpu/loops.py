@@ -14,7 +14,7 @@ from ..core.jobs import OUT
 from ..core.operands import ITEMSIZE
 from ..numerics import terms
 from ..numerics.arithmetic import WORD, Arithmetic, Function
-from . import vectors
+from . import processor, vectors
 from .arithmetic import CpuArithmetic
 from .intrinsics import pointer_to, words_at
 from .launches import BLOCK, Variant
@@ -28,10 +28,16 @@ def add(variant: Variant) -> Function:
     """Adds each term to its running sum in `target`."""
     real = _arithmetic(variant.term.dtype).real
     size, lanes = np.dtype(real).itemsize, _block_lanes(real)
-    block, load = vectors.computer(_term(variant), real, real, lanes), vectors.loader(real, lanes)
+    term, wide = _term(variant), _wide_lanes(real)
+    block, load = vectors.computer(term, real, real, lanes), vectors.loader(real, lanes)
+    wide_block, load_wide = vectors.computer(term, real, real, wide), vectors.loader(real, wide)
 
     def loop(target: Any, place: Any, length: Any) -> None:
         done, last = 0, max(0, length - lanes)
+        while wide > lanes and done + wide <= length:
+            many, sums = wide_block(place, done), target + done * size
+            store(sums, vectors.add(load_wide(sums), many))
+            done += wide
         while done < length:
             first = min(done, last)
             new, sums = block(place, first), target + first * size
@@ -51,10 +57,14 @@ def write(variant: Variant) -> Function:
     size, lanes = ITEMSIZE[dtype], _block_lanes(arithmetic.real)
     word = arithmetic.jit(lambda place, i: encode(term(place, i)))
     block = vectors.computer(word, arithmetic.real, WORD[dtype], lanes)
+    wide = _wide_lanes(arithmetic.real)
+    wide_block = vectors.computer(word, arithmetic.real, WORD[dtype], wide)
 
     def loop(target: Any, place: Any, length: Any) -> None:
-        last = max(0, length - lanes)
-        for done in range(0, length, lanes):
+        last, in_wide_blocks = max(0, length - lanes), length // wide * wide if wide > lanes else 0
+        for done in range(0, in_wide_blocks, wide):
+            store(target + done * size, wide_block(place, done))
+        for done in range(in_wide_blocks, length, lanes):
             first = min(done, last)
             store(target + first * size, block(place, first))
 
@@ -63,6 +73,11 @@ def write(variant: Variant) -> Function:
 
 def _block_lanes(real: Any) -> int:
     return BLOCK if real is np.float32 else BLOCK // 2
+
+
+def _wide_lanes(real: Any) -> int:
+    """Eight registers keep a processor busy. Where a block fills only four, two go together."""
+    return 8 * processor.register_bytes() // np.dtype(real).itemsize
 
 
 def _term(variant: Variant) -> Function:

@@ -11,7 +11,7 @@ import numpy as np
 from ..core.jobs import INCOMING, OFFSETS, OUT, X
 from ..numerics import offsets as _offsets
 from ..numerics.arithmetic import Arithmetic, Function, bitcast
-from ..numerics.offsets import NOT_STARTED
+from ..numerics.offsets import NO_SEGMENT
 from . import copies, sums
 from .intrinsics import PAIR_BYTES, call_loop, pairs_at, pointer_to, stack_memory, words_at
 from .kernels import ADDRESS_BYTES, CARRY_EVERY, reader
@@ -35,7 +35,7 @@ def _read(address: Any, offsets: Any) -> Any:
     return words_at(address)[0] if offsets[4] == 8 else _int32_at(address)[0]
 
 
-_find = _offsets.finder(_read, np.int64, _jit)
+_find = _offsets.finder(_offsets.bounder(_read, np.int64, _jit), np.int64, _jit)
 
 
 @_jit
@@ -105,7 +105,7 @@ def forward(variant: Variant) -> Function:
             _fill_empty(one, call, pairs_at(out_layout)[0][0])
             share, first, stop, column, width = _area(one, plan)
             stretch_rows = LANES // plan.columns or 1
-            segment, end, row, stretch, stretch_end = NOT_STARTED, 0, first, first, first
+            segment, end, row, stretch, stretch_end = NO_SEGMENT, 0, first, first, first
             while row < stop:
                 segment, start, end = _find(offsets, segment, end, row)
                 if not 0 <= segment < plan.entries - 1:
@@ -171,7 +171,7 @@ def seams(variant: Variant) -> Function:
         words_at(place)[X], total, rest = totals, reals_at(totals), reals_at(recent)
         for one in range(task, end_task):
             share, first, stop, column, width = _area(one, plan)
-            segment, start, end = _find(offsets, NOT_STARTED, 0, stop - 1)
+            segment, start, end = _find(offsets, NO_SEGMENT, 0, stop - 1)
             if not (0 <= segment < plan.entries - 1 and start >= first and end > stop):
                 continue
             pieces = reals_at(words_at(call)[_SUMS] + column * size)
@@ -209,7 +209,7 @@ def backward(variant: Variant) -> Function:
 
         for one in range(task, end_task):
             _, row, stop, column, width = _area(one, plan)
-            segment, start, end, filled_by = NOT_STARTED, 0, 0, NOT_STARTED
+            segment, start, end, filled_by = NO_SEGMENT, 0, 0, NO_SEGMENT
             while row < stop:
                 stretch, stretch_end = row, min(row + (LANES // plan.columns or 1), stop)
                 while row < stretch_end:
@@ -228,7 +228,7 @@ def backward(variant: Variant) -> Function:
                         own = reals_at(weights + at * size)
                         for i in range(rows * width):
                             own[i] = weight
-                        filled_by = segment if row == stretch else NOT_STARTED
+                        filled_by = segment if row == stretch else NO_SEGMENT
                     row += rows
                 position, length = stretch * plan.columns + column, (row - stretch) * width
                 stretches[X] = fetch(addresses[X], x_layout, x_buffer, position, length)

@@ -9,27 +9,35 @@ from typing import Any
 
 from .arithmetic import Function
 
-NOT_STARTED = -2  # in place of the segment of an earlier row
+NO_SEGMENT = -2
 
 
-def finder(read: Function, index: Any, jit: Callable[[Function], Function]) -> Function:
-    """find(offsets, earlier, its end, row) -> (segment, start, end), for a row from that end on.
+def bounder(read: Function, index: Any, jit: Callable[[Function], Function]) -> Function:
+    """bound(offsets, at) -> that offset, forced within x. After the last comes the end of x.
 
-    Even if the offsets are in no order, 0 <= start <= row < end <= rows. `read` takes an address
-    and `offsets`, and `index` is the cast to the type of all these numbers.
+    `read` takes an address and `offsets`, and `index` is the cast to the type of these numbers.
     """
 
-    @jit
     def bound(offsets: Any, at: Any) -> Any:
         address, stride, entries, rows = offsets[:4]
         if at == entries:
             return rows
         return index(max(0, min(read(address + at * stride, offsets), rows)))
 
+    return jit(bound)
+
+
+def finder(bound: Function, index: Any, jit: Callable[[Function], Function]) -> Function:
+    """find(offsets, earlier, its end, row) -> (segment, start, end), for a row from that end on.
+
+    With no earlier segment, give NO_SEGMENT and 0. Even if the offsets are in no order, the result
+    has 0 <= start <= row < end <= rows.
+    """
+
     def find(offsets: Any, earlier: Any, earlier_end: Any, row: Any) -> Any:
         entries, low, start = offsets[2], index(earlier + 1), earlier_end
         # It is mostly the next segment. Doubling the reach passes a run of empty ones quickly.
-        high, reach = entries if earlier == NOT_STARTED else index(low + 1), index(1)
+        high, reach = index(low + 1), index(1)
         end = bound(offsets, high)
         while end <= row:
             low, start, reach = high, end, index(reach + reach)

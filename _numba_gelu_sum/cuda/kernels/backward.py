@@ -3,7 +3,6 @@
 Weights are read first. Where those of a packet are all zero, nothing else is.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -23,32 +22,42 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
     real, index, locate = arithmetic.real, intrinsics.integer(variant.index_bits), intrinsics.locate
     jit, unrolled = arithmetic.jit, intrinsics.unrolled
 
-    def addressing(k: int, read: Read) -> Function:
-        """`where` is (the operands' addresses, the plan, the index of a packet's first element)."""
-        position = 0 if k == X else k - OUT
-        first, end = sum(variant.ranks[:position]), sum(variant.ranks[: position + 1])
-        return jit(lambda where, j: where[0][k] + locate(where[2] + j, where[1].axes[first:end])[0])
-
     position_along = blocks.position_finder(variant.index_bits, arithmetic)
 
-    def in_row(answer: Function) -> Callable[[int], Function]:
-        """k -> a function of `where`, from answer(its position in operand k's row, the length)."""
+    def axes_of(k: int) -> Function:
+        position = 0 if k == X else k - OUT
+        first, end = sum(variant.ranks[:position]), sum(variant.ranks[: position + 1])
+        return jit(lambda where: where[1].axes[first:end])
 
-        def for_operand(k: int) -> Function:
-            first = sum(variant.ranks[: 0 if k == X else k - OUT])
-            row = jit(lambda where: where[1].axes[first])
-            return jit(lambda where: answer(position_along(row(where), where[2]), row(where)[0]))
+    def left_in_row(k: int) -> Function:
+        axes = axes_of(k)
 
-        return for_operand
+        def left(where: Any) -> Any:
+            row = axes(where)[0]
+            return min(row[0] - position_along(row, where[2]), width)
 
-    left_in_row = in_row(jit(lambda at, length: min(length - at, width)))
-    has_room = in_row(jit(lambda at, length: width <= at <= index(length - 2 * width)))
+        return jit(left)
+
+    def addressing(k: int, read: Read) -> Function:
+        """`where` is (the operands' addresses, the plan, the index of a packet's first element)."""
+        axes, itemsize = axes_of(k), ITEMSIZE[read.dtype]
+        exact = jit(lambda where, j: where[0][k] + locate(where[2] + j, axes(where))[0])
+        if read.way != "straddle":
+            return exact
+        left = left_in_row(k)
+
+        def from_an_end(where: Any, j: Any) -> Any:
+            first, last = exact(where, 0), exact(where, width - 1) - (width - 1) * itemsize
+            return (first if j == 0 or j < left(where) else last) + j * itemsize
+
+        return jit(from_an_end)
+
     operands = Operands(
-        variant.reads, width, addressing, variant.term, arithmetic, True, left_in_row, has_room
+        variant.reads, width, addressing, variant.term, arithmetic, True, left_in_row
     )
     add_element = one_at_a_time(variant.reads, addressing, variant.term, arithmetic, scaled=True)
     wanted, weighted, load_rest = operands.wanted, operands.weight_words > 0, operands.load_rest
-    settle, target = operands.settle, jit(lambda where, j: where[0][OUT] + where[2] * size)
+    target = jit(lambda where, j: where[0][OUT] + where[2] * size)
     store = operands.storer(variant.target, width, target, operands.add)
     store_zeros = operands.storer(variant.target, width, target, None) if weighted else store
     write_one, batch_words = blocks.writer(variant.target, 1, arithmetic), depth * operands.words
@@ -73,7 +82,6 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
     @jit
     def store_packet(place: Any, where: Any) -> None:
         if wanted(place):
-            settle(place, where)
             store(place, where)
         else:
             store_zeros(place, where)

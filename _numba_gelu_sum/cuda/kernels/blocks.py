@@ -57,16 +57,26 @@ def writer(dtype: str, width: int, arithmetic: CudaArithmetic) -> Function:
 
 
 @functools.cache
+def shared_sums(arithmetic: CudaArithmetic) -> tuple[Function, Function]:
+    """read(address) -> real and write(address, real), in shared memory."""
+    dtype = accumulator(arithmetic.dtype)
+    read, write = intrinsics.shared_access(dtype)
+    encode, decode = arithmetic.encoder(dtype), arithmetic.decoder(dtype)
+    return (
+        arithmetic.jit(lambda address: decode(read(address))),
+        arithmetic.jit(lambda address, value: write(address, encode(value))),
+    )
+
+
+@functools.cache
 def slice_adder(length: int, arithmetic: CudaArithmetic) -> Function:
     """add_slices(sums, slices): the whole block adds up sums[:length] in a fixed tree.
 
     Each `slices` (a power of two) consecutive values of threadIdx.y share their outputs, and the
     first of them gets the totals. Shared memory must have room for every thread's sums.
     """
-    dtype, int32 = accumulator(arithmetic.dtype), intrinsics.integer(32)
-    size, (read, write) = ITEMSIZE[dtype], intrinsics.shared_access(dtype)
-    encode, decode = arithmetic.encoder(dtype), arithmetic.decoder(dtype)
-    shared_memory = intrinsics.shared_memory()
+    size, int32 = ITEMSIZE[accumulator(arithmetic.dtype)], intrinsics.integer(32)
+    shared_memory, (read, write) = intrinsics.shared_memory(), shared_sums(arithmetic)
 
     def add_slices(sums: Any, slices: Any) -> None:
         row = int32(cuda.blockDim.x * size)
@@ -76,11 +86,11 @@ def slice_adder(length: int, arithmetic: CudaArithmetic) -> Function:
         while half > 0:
             if half <= rank < int32(2 * half):
                 for k in range(length):
-                    write(mine + k * plane, encode(sums[k]))
+                    write(mine + k * plane, sums[k])
             cuda.syncthreads()
             if rank < half:
                 for k in range(length):
-                    sums[k] += decode(read(mine + half * row + k * plane))
+                    sums[k] += read(mine + half * row + k * plane)
             half = int32(half >> 1)
 
     return arithmetic.jit(add_slices)

@@ -10,7 +10,8 @@ from .segments import seams
 _BUILDERS = {
     **dict.fromkeys(["columns", "shifted", "rows", "ragged", "strided"], sweep.build),
     "tiles": tiles.build,
-    **dict.fromkeys(["transposing", "transposing backward"], transposing.build),
+    "transposing": transposing.build_forward,
+    "transposing backward": transposing.build_backward,
     "backward": backward.build,
     "segments": segments.build,
     "seams": seams.build,

@@ -32,7 +32,7 @@ def _ptx(builder: Any, text: str, results: list[Any], args: list[Any], memory: b
 
 
 def _instruction(text: str, signature: Any, memory: bool = False) -> Function:
-    """One PTX instruction as a function of up to three arguments."""
+    """One PTX instruction as a function of up to two arguments."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         if signature.return_type == types.void:
@@ -45,19 +45,13 @@ def _instruction(text: str, signature: Any, memory: bool = False) -> Function:
         return intrinsic(lambda typing: (signature, generate))
     if len(signature.args) == 1:
         return intrinsic(lambda typing, a: (signature, generate))
-    if len(signature.args) == 2:
-        return intrinsic(lambda typing, a, b: (signature, generate))
-    return intrinsic(lambda typing, a, b, c: (signature, generate))
+    return intrinsic(lambda typing, a, b: (signature, generate))
 
 
 _UNARY = types.float32(types.float32)
 _BINARY = types.float32(types.float32, types.float32)
-_ON_WORDS = types.int32(types.int32, types.int32, types.int32)
-
-# (flag, a, b) -> a if flag else b. Left to LLVM, that would index an array, which then leaves the
-# registers.
-select = _instruction("{ .reg .pred p; setp.ne.b32 p, $1, 0; selp.b32 $0, $2, $3, p; }", _ON_WORDS)
-funnel = _instruction("shf.r.clamp.b32 $0, $1, $2, $3;", _ON_WORDS)  # (high:low) >> bits
+# (a, b) -> the word that has a's high half and then b's low one.
+join_halves = _instruction("prmt.b32 $0, $1, $2, 0x5432;", types.int32(types.int32, types.int32))
 
 
 class CudaArithmetic(Arithmetic):
@@ -162,12 +156,17 @@ def _element(context: Any, builder: Any, array_type: Any, array: Any, index: Any
     return builder.gep(context.make_array(array_type)(context, builder, array).data, [index])
 
 
-def loader(dtype: str, width: int, shared: bool = False) -> Function:
-    """load(address, words, at): `width` elements, in one instruction, into 32-bit words[at:]."""
+def loader(dtype: str, width: int, shared: bool = False, cached: bool = False) -> Function:
+    """load(address, words, at): `width` elements, in one instruction, into 32-bit words[at:].
+
+    A `cached` one asks the first-level cache to keep its neighbours while x streams through.
+    """
     suffix, registers = _access(dtype, width)
     register = _I64 if suffix.endswith("64") else _I32
     space, address_type = ("shared", types.int32) if shared else ("global.nc", types.int64)
-    text = f"ld.{space}{suffix} {_operands(0, registers)}, [${registers}];"
+    text = (
+        f"ld.{space}{'.L1::evict_last' * cached}{suffix} {_operands(0, registers)}, [${registers}];"
+    )
 
     @intrinsic
     def load(typing: Any, address: Any, words: Any, at: Any) -> Any:

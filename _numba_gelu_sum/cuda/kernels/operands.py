@@ -39,12 +39,10 @@ class Operands:
         arithmetic: CudaArithmetic,
         scaled: bool = False,
         left_in_row: Callable[[int], Function] | None = None,
-        has_room: Callable[[int], Function] | None = None,
     ) -> None:
         """`reads` starts with x's. The term is `scaled` by a number that ends each place.
 
         For an operand k that is read in pairs, left_in_row(k)(where) counts to the end of its row.
-        One that is shifted needs has_room(k): see `Reader.shifter`.
         """
         self._arithmetic, jit = arithmetic, arithmetic.jit
         indices = {read.role: at + OUT if at else X for at, read in enumerate(reads)}
@@ -58,8 +56,8 @@ class Operands:
             operand.place_at(used[read.held], self.held_words if read.held else self.words)
             used[read.held] += operand.registers
             address = addressing(indices[role], read)
-            if has_room and read.way == "shifted":
-                loads[role], settle = operand.shifter(address, has_room(indices[role]))
+            if read.way == "shifted":
+                loads[role], settle = operand.shifter(address)
                 settles.append(settle)
             else:
                 loads[role] = operand.loader(address)
@@ -149,6 +147,14 @@ class Operands:
 @functools.cache
 def _nothing(arithmetic: CudaArithmetic) -> Function:
     return arithmetic.jit(lambda place, where: None)
+
+
+def at_addresses(
+    reads: Sequence[Read], width: int, term: Term, arithmetic: CudaArithmetic, scaled: bool = False
+) -> Operands:
+    """For operands that each take one load, and a kernel that gives its address as `where`."""
+    itself = arithmetic.jit(lambda address, j: address)
+    return Operands(reads, width, lambda k, read: itself, term, arithmetic, scaled)
 
 
 def one_at_a_time(

@@ -3,9 +3,10 @@
 For each load of `width` elements of x, an operand is read in the cheapest way that it allows:
 
     wide     its elements are adjacent and aligned: one load, or a few if they are larger than x's
-    shifted  they are adjacent half elements: two aligned loads, which `settle` shifts into place
+    shifted  they are adjacent half elements, but not aligned: the aligned words, and `settle`
     repeat   they are all the same element: one load
     pair     it is constant along rows, and a load may run from one into the next: two loads
+    straddle they are adjacent, but for a jump to the next row: a gather with cheaper addresses
     gather   anything else: one load for each
     staged   as wide, from shared memory
 
@@ -38,7 +39,7 @@ class Reader:
         if read.way == "pair":  # its first and last elements, and then the first one's count
             self.parts, self.registers = 2, 2 * self.part_registers + 1
         if read.way == "shifted":
-            self.parts, self.registers = 2, 2 * self.part_registers
+            self.registers += 1
         self.part_step = width - 1 if read.way == "pair" else self.part_elements
         self.spacing = 0 if repeated else self.size if together else max(self.size, 4)  # in bytes
 
@@ -61,49 +62,31 @@ class Reader:
         load_parts = intrinsics.unrolled(self.parts, load_part)
         return self.arithmetic.jit(lambda place, where: load_parts((place, where)))
 
-    def shifter(self, address: Function, has_room: Function) -> tuple[Function, Function]:
-        """(load, settle), in place of a `loader`. Neither waits for memory, as a rule.
+    def shifter(self, address: Function) -> tuple[Function, Function]:
+        """(load, settle), in place of a `loader`. Only the second waits for memory.
 
-        Only where has_room(where) are the elements adjacent, and both packets inside the operand.
-        Elsewhere `settle` loads them one by one.
+        Elements that start in the middle of a word have a lone one at either end.
         """
-        find, jit, words_each = self.find, self.arithmetic.jit, self.part_registers
-        load_packet = intrinsics.loader(self.read.dtype, self.part_elements)
-        load_one, select, funnel = (
-            intrinsics.loader(self.read.dtype, 1),
-            intrinsics.select,
-            intrinsics.funnel,
-        )
+        find, jit, last = self.find, self.arithmetic.jit, self.registers - 1
+        load_one, load_two = (intrinsics.loader(self.read.dtype, n) for n in (1, 2))
+        join = intrinsics.join_halves
 
         def load(place: Any, where: Any) -> None:
-            words, at = find(place)
-            if has_room(where):
-                aligned = address(where, 0) & -PACKET
-                load_packet(aligned, words, at)
-                load_packet(aligned + PACKET, words, at + words_each)
-
-        @jit
-        def load_element(j: Any, words: Any, at: Any, where: Any) -> None:
-            load_one(address(where, j), words, at + j)
-
-        load_elements = intrinsics.unrolled(self.part_elements, load_element)
+            (words, at), aligned = find(place), address(where, 0) & -4
+            if address(where, 0) & 2:
+                load_one(aligned + 2, words, at)
+                load_one(aligned + 4 * last, words, at + last)
+            else:
+                load_two(aligned, words, at)
+            for k in range(1, last):
+                load_two(aligned + 4 * k, words, at + k)
 
         def settle(place: Any, where: Any) -> None:
             words, at = find(place)
-            if has_room(where):
-                skipped = address(where, 0) & (PACKET - 1)  # bytes
-                for k in range(words_each + 2):
-                    words[at + k] = select(skipped & 8, words[at + k + 2], words[at + k])
-                for k in range(words_each + 1):
-                    words[at + k] = select(skipped & 4, words[at + k + 1], words[at + k])
-                for k in range(words_each):
-                    words[at + k] = funnel(words[at + k], words[at + k + 1], 8 * (skipped & 2))
-            else:
-                load_elements((words, at, where))
-                for k in range(words_each):
-                    words[at + k] = np.int32(
-                        words[at + 2 * k] & 0xFFFF | words[at + 2 * k + 1] << 16
-                    )
+            if address(where, 0) & 2:
+                words[at] = join(np.int32(words[at] << 16), words[at + 1])
+                for k in range(1, last):
+                    words[at + k] = join(words[at + k], words[at + k + 1])
 
         return jit(load), jit(settle)
 

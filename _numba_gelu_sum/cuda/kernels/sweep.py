@@ -46,7 +46,6 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
     columns = shifted or variant.family == "columns"
     slot_outputs, arrays = variant.slot_outputs, 2 + len(variant.reads)
     outputs, width_log2 = lanes * slot_outputs, width.bit_length() - 1
-    start_words = lanes * arrays + shifted
 
     @jit
     def element_stride(plan: Any, k: Any) -> Any:
@@ -64,15 +63,6 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
 
         return jit(address)
 
-    @jit
-    def has_room(where: Any) -> Any:
-        starts, lane, offsets, plan = where
-        return (
-            PACKET
-            <= starts[lane * arrays + X] + offsets[X] - starts[start_words - 1]
-            <= plan.x_bytes - 2 * PACKET
-        )
-
     position_along = blocks.position_finder(variant.index_bits, arithmetic)
 
     @jit
@@ -82,22 +72,14 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
 
     reads = Read("x", source, "shifted" if shifted else "wide"), *variant.reads
     storing = any(read.role == "gradient" for read in reads)
-    operands = Operands(
-        reads,
-        width,
-        addressing,
-        variant.term,
-        arithmetic,
-        scaled=storing,
-        has_room=lambda k: has_room,
-    )
+    operands = Operands(reads, width, addressing, variant.term, arithmetic, scaled=storing)
     wanted, add, settle = operands.wanted, operands.add, operands.settle
     store, store_zeros = operands.store, operands.store_zeros
     # The loads of x must wait for their weights. Those in few registers come a batch early.
     early, in_time = 0 < operands.weight_words <= 2, operands.weight_words > 2
     load_held, load_weight, load_rest = operands.load_held, operands.load_weight, operands.load_rest
     held_words, batch_words = lanes * operands.held_words, depth * lanes * operands.words
-    held_room, no_offsets = max(held_words, 1), (0,) * arrays
+    start_words, held_room, no_offsets = lanes * arrays, max(held_words, 1), (0,) * arrays
     write = blocks.writer(variant.target, slot_outputs, arithmetic)
     write_one = blocks.writer(variant.target, 1, arithmetic) if slot_outputs > 1 else write
     add_slices = blocks.slice_adder(outputs, arithmetic)
@@ -201,8 +183,6 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
             starts[lane * arrays + k] = addresses[k] + offsets[k]
             if shifted:
                 starts[lane * arrays + k] -= overlap(slot, plan) * element_stride(plan, k)
-        if shifted:
-            starts[start_words - 1] = addresses[X]  # for `has_room`
         if held_words:
             load_held((held, lane, held, 0), (starts, lane, no_offsets, plan))
 

@@ -8,7 +8,7 @@ from .launches import Launch, Read, Variant
 __all__ = ["Launch", "Read", "Variant", "fuses", "plan"]
 
 _RAGGED_LEAST = 256  # bytes in a row, below which its two edges cost too much
-_SHIFTED_LEAST = 12  # columns, below which the overlap of the last slot does
+_SHIFTED_LEAST = 24  # columns, below which the overlap of the last slot does
 
 
 def plan(job: Job, multiprocessors: int) -> tuple[Launch, ...]:
@@ -17,23 +17,28 @@ def plan(job: Job, multiprocessors: int) -> tuple[Launch, ...]:
         return segments.plan(job, multiprocessors)
     if isinstance(job, Elementwise):
         large = sweep.is_large(count(job.axes[X]))
-        return ((large and transposing.backward(job)) or backward.plan(job, large),)
+        return (
+            (large and transposing.backward(job, multiprocessors)) or backward.plan(job, large),
+        )
     family = _family(job)
     if family == "plain":
         return (plain.plan(job),)
     if family == "tiles":
         return (tiles.plan(job),)
-    if job.term.function != "identity" and sweep.is_large(count(job.kept + job.reduced)):
-        if sweep.scatters_stores(job):
-            if launch := transposing.forward(job):
-                return (launch,)
-        elif family == "strided":
-            return _in_packets_after_all(job, multiprocessors)
+    if job.term.function != "identity" and (launches := _for_awkward(job, family, multiprocessors)):
+        return launches
     return sweep.plan(job, family, multiprocessors)
 
 
-def _in_packets_after_all(job: Reduction, multiprocessors: int) -> tuple[Launch, ...]:
-    """For a job whose aligned packets do not cover x."""
+def _for_awkward(job: Reduction, family: str, multiprocessors: int) -> tuple[Launch, ...]:
+    """A better plan than the family's, if the layout is awkward and has one."""
+    outputs, terms = count(job.kept), count(job.reduced)
+    if sweep.scatters_stores(job):
+        # A block takes whole sums, so longer ones need more outputs to fill the GPU evenly.
+        launch = sweep.is_large(16 * outputs // max(terms, 4)) and transposing.forward(job)
+        return (launch,) if launch else ()
+    if family != "strided" or not sweep.is_large(outputs * terms // 8):  # or x stays in the cache
+        return ()
     if wide := folds.widened(job):
         family = "columns" if _family(wide) == "columns" else _unaligned_family(wide)
         if family != "strided":

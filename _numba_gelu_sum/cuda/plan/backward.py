@@ -19,7 +19,6 @@ from .launches import (
 
 _SHEET = 1 << 20  # bytes of incoming gradient that are worth keeping in L2
 _DEPTH = 2
-_SHIFTED_ROW = 1024  # elements, below which too many warps meet the end of a row
 _USUAL_RANKS = {"incoming": 3, "weight": 2, "total": 2}  # for a masked (batch, length, features)
 
 
@@ -66,7 +65,7 @@ def plan(job: Elementwise, large: bool) -> Launch:
 
 
 def _way_to_read(
-    operand: Operand, axes: tuple[Axis, ...], width: int, pairs: bool, shifts: bool
+    operand: Operand, axes: tuple[Axis, ...], width: int, pairs: bool, large: bool
 ) -> str:
     first, *others = axes
     (step,) = first.strides
@@ -74,10 +73,9 @@ def _way_to_read(
         way = "pair" if pairs and step == 0 and first.size > width else "gather"
     else:
         way = way_to_read(operand, width, step, [axis.strides[0] for axis in others])
-    halves = step == ITEMSIZE[operand.dtype] == PACKET // width == 2 and operand.role != "weight"
-    return (
-        "shifted" if way == "gather" and shifts and halves and first.size >= _SHIFTED_ROW else way
-    )
+    # Finding eight elements from the first and the last pays. Finding four does not.
+    straddles = others and step == ITEMSIZE[operand.dtype] and first.size >= width >= 8
+    return "straddle" if way == "gather" and straddles and large else way
 
 
 def _sheet(axes: tuple[Axis, ...]) -> int:

@@ -11,6 +11,9 @@ from ...core.operands import ITEMSIZE, PACKET, Operand, accumulator
 from . import sweep
 from .launches import Launch
 
+_LEAST_SHARE = 200  # bytes of x for each byte of partial sums
+_SPLIT_BLOCKS = 8  # for each multiprocessor: few, since each part leaves several rows to fold
+
 
 def widened(job: Reduction) -> Reduction | None:
     """The job on the wider rows, without those left over. None if their sums would be too many."""
@@ -20,7 +23,7 @@ def widened(job: Reduction) -> Reduction | None:
     if (
         (len(job.operands), len(job.reduced), strides[X], steps[X]) != (2, 1, size, columns * size)
         or together == 1
-        or rows * size < together * sum_size * sweep.SPLIT_SHARE
+        or rows * size < together * sum_size * _LEAST_SHARE
     ):
         return None
     return job._replace(
@@ -34,7 +37,7 @@ def plan(job: Reduction, wide: Reduction, family: str, multiprocessors: int) -> 
     x, dtype, (rows, steps) = job.operands[X], accumulator(job.term.dtype), job.reduced[0]
     together, row_bytes = wide.kept[0].size // job.kept[0].size, job.kept[0].size * ITEMSIZE[dtype]
     work = sweep.measure(wide, family)
-    walk = sweep.walk_large(wide, work, multiprocessors)
+    walk = sweep.walk_large(wide, work, multiprocessors, _SPLIT_BLOCKS)
     left_over = rows % together
     sum_rows = walk.parts * together + bool(left_over)
 

@@ -21,11 +21,13 @@ from .launches import (
 
 FILLS = 8  # cells of the result that one thread looks at
 RECORD_BYTES = 32  # that say which segment crosses a seam
-_THREADS = 256
+THREADS, _SEAM_THREADS = 128, 256  # in a block, at most
+_MOST_WIDTH = 8
+_SMALL_WALK = 16  # rows that take less time than a second pass
 _RESIDENT = 1024  # threads that a multiprocessor holds at these kernels' register use
-_WALK = 32  # rows, over which a walker's first search hardly shows
+_WALK = 64  # rows, over which a walker's first search hardly shows
 _BACKWARD_WALK = 32
-_RUN = 128  # bytes that neighbouring threads should touch side by side
+_RUN, _MOST_TURNS = 32, 8  # bytes that neighbouring walkers should write side by side
 _SEAM_SLOTS, _BLOCK_SEAMS = 8, 32  # for one block of the second pass
 _DEPTH, _NARROW_DEPTH = 4, 8
 
@@ -45,6 +47,7 @@ class Forward(NamedTuple):
     rows: Index
     slots: Index
     walk: Index
+    share_rows: Index
     mean: Index
 
 
@@ -97,7 +100,7 @@ def cell_width(width: int, dtype: str) -> int:
 
 
 def _forward(job: Segmented, multiprocessors: int) -> tuple[Launch, ...]:
-    width, sums = _width(job, X), accumulator(job.term.dtype)
+    width, sums = min(_width(job, X), _MOST_WIDTH), accumulator(job.term.dtype)
     most_shares = 1 + scratch_room(job) // (seam_bytes(job) + RECORD_BYTES)
     grid = _grid(job, width, multiprocessors, _WALK, most_shares)
     seams, threads = max(grid.shares - 1, 0), grid.across * grid.walkers
@@ -114,11 +117,18 @@ def _forward(job: Segmented, multiprocessors: int) -> tuple[Launch, ...]:
         job.operands + scratch,
         (walking + ceil_div(count(cells), threads * FILLS), 1),
         (grid.across, grid.walkers),
-        threads * width * ITEMSIZE[sums],
+        2 * THREADS * width * ITEMSIZE[sums],
         Forward(
             *(job.steps[X], job.steps[OUT], job.steps[OFFSETS], seam_bytes(job) // 2, job.empty),
             *(grid.blocks(), columns, cells, walking, count(cells)),
-            *(job.segments + 1, job.rows, grid.slots, grid.walk, job.mean),
+            *(
+                job.segments + 1,
+                job.rows,
+                grid.slots,
+                grid.walk,
+                grid.walk * grid.walkers,
+                job.mean,
+            ),
         ),
         seams * (seam_bytes(job) + RECORD_BYTES),
     )
@@ -130,7 +140,7 @@ def _seams(job: Segmented, scratch: tuple[Operand, Operand], seams: int) -> Laun
     width = math.gcd(columns, PACKET // ITEMSIZE[sums.dtype])
     slots = columns // width
     across = min(slots, _SEAM_SLOTS)
-    walkers = 1 << min((_THREADS // across).bit_length() - 1, (seams - 1).bit_length())
+    walkers = 1 << min((_SEAM_THREADS // across).bit_length() - 1, (seams - 1).bit_length())
     block_seams = min(walkers, _BLOCK_SEAMS)
     blocks = (
         Axis(ceil_div(slots, across), (0, across)),
@@ -151,7 +161,9 @@ def _backward(job: Segmented, multiprocessors: int) -> Launch:
     width, incoming = min(_width(job, X), _width(job, OUT)), job.operands[INCOMING]
     grid = _grid(job, width, multiprocessors, _BACKWARD_WALK, job.rows)
     # Where rows lie close together, turns keep a warp's stores together too.
-    turns = math.gcd(grid.walkers, 1 << (_RUN // max(job.steps[OUT], 1) or 1).bit_length() - 1)
+    turns = math.gcd(
+        grid.walkers, _MOST_TURNS, 1 << (_RUN // max(job.steps[OUT], 1) or 1).bit_length() - 1
+    )
     along, *others = [axis.strides[INCOMING] for axis in job.columns]
     way = way_to_read(incoming, width, along, [*others, job.steps[INCOMING]])
     columns = in_units_of(width, job.columns)
@@ -183,13 +195,16 @@ def _width(job: Segmented, k: int) -> int:
 def _grid(job: Segmented, width: int, multiprocessors: int, walk: int, most_shares: int) -> _Grid:
     slots, rows = count(job.columns) // width, job.rows or 1
     # A small input is bound by latency, so its walks are only as long as fills the GPU once.
-    walk = max(
-        _DEPTH, min(walk, ceil_div(rows * slots, multiprocessors * _RESIDENT * _DEPTH) * _DEPTH)
-    )
-    most_across = max(WARP, _THREADS // ceil_div(rows, walk))
+    walk = min(walk, ceil_div(rows * slots, multiprocessors * _RESIDENT * _DEPTH) * _DEPTH)
+    most_across = max(WARP, THREADS // ceil_div(rows, walk))
+    backward = job.term.function == "slope"
+    if not backward and walk <= _SMALL_WALK and rows <= THREADS * _SMALL_WALK // 2:  # one share
+        most_across, most_shares = min(most_across, THREADS // ceil_div(rows, _SMALL_WALK)), 1
     chunks = ceil_div(slots, most_across)
     across = ceil_div(slots, chunks)
-    walkers = _THREADS // across
+    walkers = THREADS // across
+    if backward and across * 4 <= WARP:
+        walkers = 1 << walkers.bit_length() - 1  # so that they can take turns
     walk = max(walk, ceil_div(rows, most_shares * walkers))
     return _Grid(slots, across, chunks, walkers, walk, ceil_div(job.rows, walkers * walk))
 

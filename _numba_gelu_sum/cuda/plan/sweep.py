@@ -42,7 +42,7 @@ _WAVES = 32  # times the GPU should be filled over, so that the last wave's idli
 _BATCHES = 4  # of loads for each thread, below which its set-up starts to show
 _RUN = 128  # bytes that neighbouring threads should read side by side
 _SPLIT_BLOCKS = 24  # for each multiprocessor, at most, from splitting a reduction
-SPLIT_SHARE = 400  # bytes of x for each byte of partial sums, at least, once the GPU is full
+_SPLIT_SHARE = 400  # bytes of x for each byte of partial sums, at least, once the GPU is full
 _MEDIUM_BYTES, _MEDIUM_STEPS = 32 << 20, 2048  # up to here short runs cost less than a second pass
 _SMALL = 1 << 21  # elements, up to which the longest chain of loads sets the time
 _LOADS_PER_STORE = 1.5  # scattered loads that take as long as one scattered store
@@ -50,6 +50,7 @@ _TAPER = 4  # how much shorter the last parts of a split are
 
 # (lanes, depth) by the most steps that a thread takes: lanes make up for a short walk.
 _WIDE_SHAPES = ((1, (4, 1)), (2, (2, 2)), (math.inf, (1, 4)))
+_SHIFTED_SHAPES = ((1, (4, 1)), (6, (2, 2)), (math.inf, (1, 4)))
 _STRIDED_SHAPES = ((4, (8, 4)), (math.inf, (4, 8)))
 _FEW_OUTPUTS_SHAPE = (1, 16)
 _SEVERAL_OPERANDS_SHAPE = (4, 4)  # each needs registers for every narrow load in flight
@@ -57,7 +58,6 @@ _SEVERAL_OPERANDS_SHAPE = (4, 4)  # each needs registers for every narrow load i
 
 class Arguments(NamedTuple):
     part_stride: Int64  # bytes between the sums of one part and the next
-    x_bytes: Int64  # from its first element to the end of its last, if it is shifted
     kept: Axes  # in slots
     reduced: Axes  # in steps
     columns: Index  # the length of the first kept axis
@@ -123,7 +123,12 @@ def scatters_stores(job: Reduction) -> bool:
 
 def second_pass(job: Reduction, multiprocessors: int) -> Launch:
     work = measure(job, "strided")
-    return launch(job, work, walk_large(job, work, multiprocessors))
+    walk = walk_large(job, work, multiprocessors)
+    if work.steps > 2 * walk.slices * walk.depth and work.slots <= multiprocessors:
+        slices = 2 * _THREADS  # the largest block, for each of a few long sums
+        _, cuts = _cut(work.steps, 1, slices * walk.depth, False)
+        walk = walk._replace(across=1, slices=slices, groups=1, cuts=cuts)
+    return launch(job, work, walk)
 
 
 def measure(job: Reduction, family: str) -> Work:
@@ -181,7 +186,9 @@ def walk_small(job: Reduction, work: Work, multiprocessors: int) -> Walk:
     return Walk(1, depth, across, slices, groups, *_cut(steps, parts, slices * depth, False))
 
 
-def walk_large(job: Reduction, work: Work, multiprocessors: int) -> Walk:
+def walk_large(
+    job: Reduction, work: Work, multiprocessors: int, split_blocks: int = _SPLIT_BLOCKS
+) -> Walk:
     """For a large input, which is bound by bandwidth, and for a second pass."""
     _, size, width, _, slots, inner, terms, steps, coalescing = work
     adding = job.operands[X].array == PARTIALS
@@ -217,8 +224,8 @@ def walk_large(job: Reduction, work: Work, multiprocessors: int) -> Walk:
 
     # What one block cannot share out goes to several, and costs scratch and a second pass.
     blocks, batch = ceil_div(owners, across * groups), slices * depth
-    cheap = terms * size // (SPLIT_SHARE * ITEMSIZE[accumulator(job.term.dtype)])
-    many = min(often // slices, _SPLIT_BLOCKS * multiprocessors // blocks, cheap)
+    cheap = terms * size // (_SPLIT_SHARE * ITEMSIZE[accumulator(job.term.dtype)])
+    many = min(often // slices, split_blocks * multiprocessors // blocks, cheap)
     parts = max(1, min(max(once // slices, many), part_limit, 65535))
     if steps <= batch * 2 * _BATCHES:
         parts = 1  # a second launch would take longer than finishing alone
@@ -246,7 +253,7 @@ def _thread_shape(job: Reduction, work: Work) -> tuple[int, int]:
         return _FEW_OUTPUTS_SHAPE
     if work.family == "strided" and len(job.operands) > 2:
         return _SEVERAL_OPERANDS_SHAPE
-    shapes = _STRIDED_SHAPES if work.family == "strided" else _WIDE_SHAPES
+    shapes = {"strided": _STRIDED_SHAPES, "shifted": _SHIFTED_SHAPES}.get(work.family, _WIDE_SHAPES)
     if work.family == "ragged":  # rows differ in their edges, so a thread takes only one
         return shapes[-1][1]
     return next(shape for most, shape in shapes if work.steps // work.coalescing <= most)
@@ -276,9 +283,6 @@ def launch(job: Reduction, work: Work, walk: Walk, part_stride: int = 0) -> Laun
         slot_outputs * target_size
     )
 
-    x_bytes = 0
-    if family == "shifted":
-        x_bytes = work.size + sum([(n - 1) * strides[X] for n, strides in job.kept + job.reduced])
     sums = across * slices * groups * lanes * slot_outputs if slices > 1 else 0
     bits = index_bits(max(slots * slot_outputs, terms), kept + reduced)
     dtypes, ranks = (job.operands[X].dtype, out.dtype), (len(kept), len(reduced))
@@ -289,7 +293,7 @@ def launch(job: Reduction, work: Work, walk: Walk, part_stride: int = 0) -> Laun
         (across, slices * groups),
         sums * ITEMSIZE[accumulator(job.term.dtype)],
         Arguments(
-            *(part_stride, x_bytes),
+            part_stride,
             *(kept, reduced),
             *(job.kept[0].size, slots, terms if family == "ragged" else steps, *cuts),
             *(

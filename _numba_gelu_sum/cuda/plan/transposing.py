@@ -1,16 +1,19 @@
 """When the transposing kernels are used, and their grid, in the terms of their file."""
 
+import math
 from typing import NamedTuple
 
 from ...core.jobs import OUT, Axis, Elementwise, Reduction, X, count
 from ...core.operands import ITEMSIZE, accumulator, ceil_div
 from .launches import WARP, Axes, Index, Int64, Launch, Read, Real, Variant, index_bits, padded
 
-_WARPS = 8
-_ACROSS = 2  # columns of a patch that a thread owns
-_DEPTH = 4
+WARPS = 8
+_ACROSS = 2  # loads that a thread makes side by side
+_DEPTH = 2
+_PAIRED_COLUMNS = 384  # from which patches twice as wide still overlap little
 _MOST_OVERLAP = 1.3  # the patches' area over the array's
-_PART_STEPS = 8  # over which one block of a backward pass keeps its incoming gradient
+_FEWEST_STEPS, _MOST_STEPS = 4, 32  # for a block of a backward pass, if there are so many
+_BLOCKS = 16  # for each multiprocessor, that a backward pass aims at
 
 
 class Arguments(NamedTuple):
@@ -37,7 +40,7 @@ def forward(job: Reduction) -> Launch | None:
     return _launch(job, job.kept, job.reduced, count(job.reduced), job.repeats, job.divisor)
 
 
-def backward(job: Elementwise) -> Launch | None:
+def backward(job: Elementwise, multiprocessors: int) -> Launch | None:
     if len(job.operands) > 3 or job.axes[X] != job.axes[OUT]:
         return None
     axes, stride = [], ITEMSIZE[job.operands[X].dtype]
@@ -46,7 +49,9 @@ def backward(job: Elementwise) -> Launch | None:
         stride *= size
     kept = tuple([axis for axis in axes if axis.strides[1]])
     reduced = tuple([axis for axis in axes if not axis.strides[1]]) or (Axis(1, (0, 0)),)
-    return _launch(job, kept, reduced, _PART_STEPS, job.scale, 1) if kept else None
+    filling = count(axes) // (WARP * WARP * _ACROSS * _BLOCKS * multiprocessors)
+    part_steps = max(_FEWEST_STEPS, min(filling, _MOST_STEPS))
+    return _launch(job, kept, reduced, part_steps, job.scale, 1) if kept else None
 
 
 def _launch(
@@ -62,7 +67,11 @@ def _launch(
     rows = next((axis for axis in others if axis.strides[1] == ITEMSIZE[small.dtype]), None)
     if rows is None or columns.strides[X] != ITEMSIZE[x.dtype]:
         return None
-    width, steps = WARP * _ACROSS, count(reduced)
+    # Two bytes at a time are too few to keep the memory busy.
+    offsets = x.phase, 2 * columns.size, *[axis.strides[X] for axis in kept[1:] + reduced]
+    pairs = ITEMSIZE[x.dtype] == 2 and math.gcd(*offsets) % 4 == 0
+    together = 2 if pairs and columns.size >= _PAIRED_COLUMNS else 1
+    width, steps = WARP * _ACROSS * together, count(reduced)
     across, down = ceil_div(columns.size, width), ceil_div(rows.size, WARP)
     covered = across * width * down * WARP / (columns.size * rows.size)
     if columns.size < width or rows.size < WARP or covered > _MOST_OVERLAP:
@@ -76,12 +85,12 @@ def _launch(
     variant = Variant(
         "transposing backward" if is_backward else "transposing",
         *(job.term, x.dtype, job.operands[OUT].dtype),
-        lanes=_ACROSS * WARP // _WARPS,
+        width=together,
+        lanes=_ACROSS * WARP // WARPS,
         depth=_DEPTH,
         index_bits=index_bits(max(count(blocks), steps, columns.size, rows.size), blocks + reduced),
         ranks=(len(blocks), len(reduced)),
         reads=(Read("incoming", small.dtype, "repeat"),) if is_backward else (),
-        slot_outputs=_ACROSS,
     )
     arguments = Arguments(
         *(rows.strides[X], columns.strides[1]),
@@ -89,7 +98,7 @@ def _launch(
         *(columns.size - width, rows.size - WARP, steps, ceil_div(steps, parts)),
         *(factor, divisor),
     )
-    shared_bytes = WARP * (width + 1) * ITEMSIZE[accumulator(job.term.dtype)]
+    shared_bytes = WARP * (width + together) * ITEMSIZE[accumulator(job.term.dtype)]
     return Launch(
-        variant, job.operands, (count(blocks), parts), (WARP, _WARPS), shared_bytes, arguments
+        variant, job.operands, (count(blocks), parts), (WARP, WARPS), shared_bytes, arguments
     )

@@ -6,13 +6,10 @@ import numpy as np
 from numba import cuda
 
 from ....core.jobs import INCOMING, OFFSETS, OUT, X
-from ....core.operands import ITEMSIZE
 from ....numerics.arithmetic import Function
-from ....numerics.offsets import NOT_STARTED
-from ...plan import Read, Variant
+from ...plan import Variant
 from .. import intrinsics
 from ..intrinsics import FIRST_STRIDE
-from ..operands import Operands
 from . import parts
 
 
@@ -20,28 +17,14 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
     arithmetic = intrinsics.arithmetic(variant.term.dtype, capability)
     real, index, locate = arithmetic.real, intrinsics.integer(variant.index_bits), intrinsics.locate
     width, depth, jit, unrolled = variant.width, variant.depth, arithmetic.jit, intrinsics.unrolled
-    width_log2, find = width.bit_length() - 1, parts.finder(variant, arithmetic)
+    width_log2, (find, skip) = width.bit_length() - 1, parts.finder(variant, arithmetic)
 
-    def addressing(k: int, read: Read) -> Function:
-        """`where` is the address of a slot, and the stride between its elements."""
-        gathered, itemsize = read.way == "gather", ITEMSIZE[read.dtype]
-        return jit(lambda where, j: where[0] + j * (where[1] if gathered else itemsize))
-
-    reads = Read("x", variant.source, "wide"), variant.reads[1]
-    operands = Operands(reads, width, addressing, variant.term, arithmetic, scaled=True)
-    load_incoming, load, at = (
-        operands.load_held,
-        operands.load_rest,
-        jit(lambda address, j: address),
-    )
-    store = operands.storer(variant.target, width, at, operands.add)
-    store_zeros = operands.storer(variant.target, width, at, None)
+    operands = parts.operands_of(variant, arithmetic)
+    load_incoming, load_rows = operands.load_held, parts.row_loader(operands, depth, arithmetic)
+    itself = jit(lambda address, j: address)
+    store = operands.storer(variant.target, width, itself, operands.add)
+    store_zeros = operands.storer(variant.target, width, itself, None)
     held_words, batch_words = operands.held_words, depth * operands.words
-
-    @jit
-    def load_row(d: Any, words: Any, address: Any, step: Any, rows: Any) -> None:
-        if d < rows:
-            load((words, 0, words, d), (address + d * step, 0))
 
     @jit
     def store_row(d: Any, held: Any, words: Any, scale: Any, walk: Any) -> None:
@@ -49,17 +32,18 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
         if d < rows:
             store((held, 0, words, d, scale), address + d * step)
 
-    load_rows, store_rows = unrolled(depth, load_row), unrolled(depth, store_row)
+    store_rows = unrolled(depth, store_row)
 
     def gelu_segment_backward(addresses: Any, plan: Any) -> None:
         share, slot = locate(index(cuda.blockIdx.x), plan.blocks)
         slot, turns = index(slot + cuda.threadIdx.x), index(1 << plan.turns_log2)
+        offsets = addresses[OFFSETS], plan.offsets_step, plan.entries, plan.rows
+        segment, end = skip(offsets, index(share * cuda.blockDim.y * plan.walk))
         if slot >= plan.slots:
             return
         turn = index(cuda.threadIdx.y & (turns - 1))
         row = index((share * cuda.blockDim.y + cuda.threadIdx.y - turn) * plan.walk + turn)
         stop = min(index(row + plan.walk * turns), plan.rows)
-        offsets = addresses[OFFSETS], plan.offsets_step, plan.entries, plan.rows
         column = locate(slot, plan.columns)
         x, out = addresses[X] + column[X], addresses[OUT] + column[OUT]
         incoming = addresses[INCOMING] + column[INCOMING]
@@ -69,7 +53,7 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
             cuda.local.array(held_words, np.int32),
             cuda.local.array(batch_words, np.int32),
         )
-        segment, end, scale, inside = index(NOT_STARTED), index(0), real(1), False
+        scale, inside = real(1), False
         while row < stop:
             if row >= end:
                 segment, start, end = find(offsets, segment, end, row)

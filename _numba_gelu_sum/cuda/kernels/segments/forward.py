@@ -4,8 +4,7 @@ A walker writes the result of each segment that lies within its walk. Of one tha
 leaves its piece in shared memory, for the walker where the segment began. A piece that crosses a
 seam goes to the scratch, which holds for each seam a record and the sums on either side.
 
-The last blocks of the grid walk nothing. They go through the *cells* of the result instead, fill
-those of empty segments, and raise the alarm if the offsets are bad.
+The last blocks of the grid walk nothing, but `fill`.
 """
 
 from typing import Any
@@ -16,14 +15,14 @@ from numba import cuda
 from ....core.jobs import OFFSETS, OUT, X
 from ....core.operands import ITEMSIZE, accumulator
 from ....numerics.arithmetic import Function
-from ....numerics.offsets import NOT_STARTED
 from ...plan import Variant
-from ...plan.segments import FILLS, RECORD_BYTES, cell_width
+from ...plan.segments import RECORD_BYTES, THREADS
 from .. import blocks, intrinsics
-from ..intrinsics import CudaArithmetic
 from . import parts
+from .fill import filler
 
-_ALARM, _SUMS, _RECORDS = range(OFFSETS + 1, OFFSETS + 4)
+_SUMS, _RECORDS = OFFSETS + 2, OFFSETS + 3
+_SEGMENT, _START, _END, _CARRIED = range(4)  # what a walker knows of its current segment
 
 
 def build(variant: Variant, capability: tuple[int, int]) -> Function:
@@ -31,142 +30,145 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
     real, index, locate = arithmetic.real, intrinsics.integer(variant.index_bits), intrinsics.locate
     width, depth, sums_dtype = variant.width, variant.depth, accumulator(variant.term.dtype)
     int32, size, jit = intrinsics.integer(32), ITEMSIZE[sums_dtype], arithmetic.jit
-    carry, carry_mask = arithmetic.carry(), blocks.carry_steps(variant) // depth - 1
-    find, add_rows = parts.finder(variant, arithmetic), parts.row_adder(variant, arithmetic)
-    write_result, fill = parts.result_writer(variant, arithmetic), _filler(variant, arithmetic)
-    write_sums, store_two = (
-        blocks.writer(sums_dtype, width, arithmetic),
-        intrinsics.storer("float64", 2),
+    carry, carry_steps = arithmetic.carry(), blocks.carry_steps(variant)
+    (find, skip), operands = (
+        parts.finder(variant, arithmetic),
+        parts.operands_of(variant, arithmetic),
     )
-    shared_memory, (read_shared, write_shared) = (
-        intrinsics.shared_memory(),
-        intrinsics.shared_access(sums_dtype),
-    )
-    encode, decode = arithmetic.encoder(sums_dtype), arithmetic.decoder(sums_dtype)
+    load_rows, batch_words = parts.row_loader(operands, depth, arithmetic), depth * operands.words
+    add_row, fill = parts.row_adder(operands, width, arithmetic), filler(variant, arithmetic)
+    write_result = parts.result_writer(variant, arithmetic)
+    write_sums = blocks.writer(sums_dtype, width, arithmetic)
+    store_two, shared_memory = intrinsics.storer("float64", 2), intrinsics.shared_memory()
+    read_shared, write_shared = blocks.shared_sums(arithmetic)
+    index_type = getattr(np, f"int{variant.index_bits}")
 
     @jit
-    def shared_at(walker: Any, j: Any) -> Any:
-        return int32(
-            shared_memory() + ((walker * width + j) * cuda.blockDim.x + cuda.threadIdx.x) * size
+    def piece_at(walker: Any, j: Any) -> Any:
+        thread = int32(walker * cuda.blockDim.x + cuda.threadIdx.x)
+        return int32(shared_memory() + (j * THREADS + thread) * size)
+
+    # The totals of the compensated sums are seldom touched, and registers are scarce.
+    total_at = jit(lambda j: piece_at(cuda.threadIdx.y, width + j))
+
+    @jit
+    def enter(row: Any, sums: Any, current: Any, offsets: Any) -> None:
+        """Begin on the segment of this row."""
+        segment, start, end = find(offsets, current[_SEGMENT], current[_END], row)
+        current[_SEGMENT], current[_START], current[_END], current[_CARRIED] = (
+            segment,
+            start,
+            end,
+            0,
         )
+        for j in range(width):
+            sums[j] = real(0)
 
     @jit
-    def put(sums: Any, segment: Any, start: Any, end: Any, thread: Any) -> None:
+    def is_real(current: Any, plan: Any) -> Any:
+        return 0 <= current[_SEGMENT] < index(plan.entries - 1)
+
+    @jit
+    def put(sums: Any, current: Any, thread: Any) -> None:
         """Write the sums of all that this block has of a segment."""
-        addresses, plan, slot, share, share_start, share_end = thread
-        if start < share_start or end > share_end:
+        (addresses, plan, slot, share, _), start, end = thread, current[_START], current[_END]
+        share_start = index(share * plan.share_rows)
+        if start < share_start or end > index(share_start + plan.share_rows):
             side = 2 * share - (start < share_start)
             write_sums(addresses[_SUMS] + side * plan.sums_step + slot * width * size, sums, 0)
         else:
-            row = addresses[OUT] + segment * plan.out_step
+            row = addresses[OUT] + current[_SEGMENT] * plan.out_step
             write_result(row, slot, sums, index(end - start), plan.mean)
 
     @jit
-    def record(address: Any, segment: Any, start: Any, end: Any, share_rows: Any) -> None:
+    def leave(sums: Any, current: Any, thread: Any) -> Any:
+        """Complete the sums, and say whether they are this walker's to `put`."""
+        plan, first = thread[1], thread[4]
+        if current[_CARRIED]:
+            for j in range(width):
+                sums[j] += read_shared(total_at(j))
+        if current[_START] < first and cuda.threadIdx.y > 0:
+            for j in range(width):
+                write_shared(piece_at(cuda.threadIdx.y, j), sums[j])
+            return False
+        return is_real(current, plan)
+
+    @jit
+    def step(d: Any, words: Any, sums: Any, current: Any, walk: Any, thread: Any) -> None:
+        row, stop, offsets = walk
+        if index(row + d) < stop:
+            if index(row + d) >= current[_END]:
+                if leave(sums, current, thread):
+                    put(sums, current, thread)
+                enter(index(row + d), sums, current, offsets)
+            add_row((sums, words, d))
+
+    steps = intrinsics.unrolled(depth, step)
+
+    @jit
+    def walk(sums: Any, current: Any, stop: Any, offsets: Any, thread: Any) -> None:
+        (addresses, plan, slot, _, first), words = thread, cuda.local.array(batch_words, np.int32)
+        x = addresses[X] + locate(slot, plan.columns)[0] + first * plan.x_step
+        row = first if is_real(current, plan) or current[_END] < stop else stop
+        while row < stop:
+            load_rows((words, x, plan.x_step, index(stop - row)))
+            steps((words, sums, current, (row, stop, offsets), thread))
+            row, x = index(row + depth), x + depth * plan.x_step
+            if index(row - first) & (carry_steps - 1) == 0:
+                for j in range(width):
+                    before = read_shared(total_at(j)) if current[_CARRIED] else real(0)
+                    total, sums[j] = carry(before, sums[j])
+                    write_shared(total_at(j), total)
+                current[_CARRIED] = 1
+
+    @jit
+    def record(current: Any, thread: Any) -> None:
         """The segment at a seam, its length, and the shares in which it begins and ends."""
-        words = cuda.local.array(4, np.int64)
-        words[0], words[1] = segment, end - start
-        words[2], words[3] = index(start // share_rows), index(index(end - 1) // share_rows)
-        store_two(address, words, 0)
-        store_two(address + RECORD_BYTES // 2, words, 2)
+        (addresses, plan, _, share, _), words = thread, cuda.local.array(4, np.int64)
+        words[0], words[1] = current[_SEGMENT], current[_END] - current[_START]
+        words[2] = words[3] = share
+        if is_real(current, plan):
+            words[2] = index(current[_START] // plan.share_rows)
+            words[3] = index(index(current[_END] - 1) // plan.share_rows)
+        store_two(addresses[_RECORDS] + share * RECORD_BYTES, words, 0)
+        store_two(addresses[_RECORDS] + share * RECORD_BYTES + RECORD_BYTES // 2, words, 2)
+
+    @jit
+    def add_later_pieces(sums: Any, row: Any, end: Any, plan: Any) -> None:
+        walker, rest = cuda.threadIdx.y, cuda.local.array(width, real)
+        for j in range(width):
+            rest[j] = real(0)
+        while row < end:
+            row, walker = index(row + plan.walk), int32(walker + 1)
+            for j in range(width):
+                sums[j], rest[j] = carry(sums[j], rest[j] + read_shared(piece_at(walker, j)))
 
     def gelu_segment_sum(addresses: Any, plan: Any) -> None:
         if cuda.blockIdx.x >= plan.walking_blocks:
             fill(addresses, plan)
             return
         share, slot = locate(index(cuda.blockIdx.x), plan.blocks)
-        share, slot, walker = index(share), index(slot + cuda.threadIdx.x), cuda.threadIdx.y
-        share_rows = index(cuda.blockDim.y * plan.walk)
-        share_start = index(share * share_rows)
-        share_end = min(index(share_start + share_rows), plan.rows)
-        first = index(share_start + walker * plan.walk)
-        stop = min(index(first + plan.walk), share_end) if slot < plan.slots else first
-        thread = addresses, plan, slot, share, share_start, share_end
+        share, slot = index(share), index(slot + cuda.threadIdx.x)
+        share_end = min(index((share + 1) * plan.share_rows), plan.rows)
+        first = index(share * plan.share_rows + cuda.threadIdx.y * plan.walk)
+        stop, thread = (
+            min(index(first + plan.walk), share_end),
+            (addresses, plan, slot, share, first),
+        )
         offsets = addresses[OFFSETS], plan.offsets_step, plan.entries, plan.rows
-        x, segments = addresses[X] + locate(slot, plan.columns)[0], index(plan.entries - 1)
+        sums, current = cuda.local.array(width, real), cuda.local.array(4, index_type)
 
-        totals, recent = cuda.local.array(width, real), cuda.local.array(width, real)
-        segment, start, end = index(NOT_STARTED), index(0), index(0)
-        row, batches, unfinished = first, int32(0), False
-        while row < stop:
-            if row >= end:
-                segment, start, end = find(offsets, segment, end, row)
-                batches = int32(0)
-                for j in range(width):
-                    totals[j] = recent[j] = real(0)
-            left = index(min(end, stop) - row)
-            if 0 <= segment < segments:
-                add_rows(recent, x + row * plan.x_step, plan.x_step, left)
-                batches = int32(batches + 1)
-                if left > depth:
-                    left = index(depth)
-                    if batches & carry_mask == 0:
-                        for j in range(width):
-                            totals[j], recent[j] = carry(totals[j], recent[j])
-                else:
-                    for j in range(width):
-                        totals[j] += recent[j]
-                    if start < first and walker > 0:
-                        for j in range(width):
-                            write_shared(shared_at(walker, j), encode(totals[j]))
-                    elif end > stop:
-                        unfinished = True
-                    else:
-                        put(totals, segment, start, end, thread)
-            # With one way round the loop, the walkers of a warp stay in step.
-            row = index(row + left)
-
-        if walker == cuda.blockDim.y - 1 and slot == 0 and share_end < plan.rows:
-            if not 0 <= segment < segments:
-                start, end = first, stop  # as if nothing crossed the seam
-            record(addresses[_RECORDS] + share * RECORD_BYTES, segment, start, end, share_rows)
+        current[_SEGMENT], current[_END] = skip(offsets, index(share * plan.share_rows))
+        owns_last = False
+        if first < stop and slot < plan.slots:
+            enter(first, sums, current, offsets)
+            walk(sums, current, stop, offsets, thread)
+            owns_last = leave(sums, current, thread)
+            if slot == 0 and stop == share_end < plan.rows:
+                record(current, thread)
         cuda.syncthreads()
-        if unfinished:
-            for j in range(width):
-                recent[j] = real(0)
-            while row < min(end, share_end):
-                row, walker = index(row + plan.walk), int32(walker + 1)
-                for j in range(width):
-                    piece = decode(read_shared(shared_at(walker, j)))
-                    totals[j], recent[j] = carry(totals[j], recent[j] + piece)
-            put(totals, segment, start, end, thread)
+        if owns_last:
+            add_later_pieces(sums, stop, min(current[_END], share_end), plan)
+            put(sums, current, thread)
 
     return gelu_segment_sum
-
-
-def _filler(variant: Variant, arithmetic: CudaArithmetic) -> Function:
-    index, locate, jit = intrinsics.integer(variant.index_bits), intrinsics.locate, arithmetic.jit
-    read = parts.integer_reader(variant.reads[0].dtype, arithmetic)
-    width, word = cell_width(variant.width, variant.target), blocks.register_type(variant.target)
-    store, cell_bytes = intrinsics.storer(variant.target, width), width * ITEMSIZE[variant.target]
-    store_one = intrinsics.storer("float32", 1)
-
-    @jit
-    def look(k: Any, lengths: Any, addresses: Any, plan: Any, first: Any, hop: Any) -> None:
-        cell = min(index(first + k * hop), index(plan.all_cells - 1))
-        at = addresses[OFFSETS] + locate(cell, plan.cells)[0]
-        start, end = read(at), read(at + plan.offsets_step)
-        lengths[k] = index(end - start) if 0 <= start <= end <= plan.rows else index(-1)
-
-    look_at_all = intrinsics.unrolled(FILLS, look)
-    length_type = np.dtype(f"int{variant.index_bits}").type
-
-    def fill(addresses: Any, plan: Any) -> None:
-        hop = index(cuda.blockDim.x * cuda.blockDim.y)
-        first = index(cuda.blockIdx.x - plan.walking_blocks) * FILLS * hop
-        first = index(first + cuda.threadIdx.y * cuda.blockDim.x + cuda.threadIdx.x)
-        lengths, words = cuda.local.array(FILLS, length_type), cuda.local.array(4, word)
-        look_at_all((lengths, addresses, plan, first, hop))
-        for k in range(4):
-            words[k] = plan.empty
-        bad = False
-        for k in range(FILLS):
-            bad |= lengths[k] < 0
-            if lengths[k] == 0 and index(first + k * hop) < plan.all_cells:
-                store(addresses[OUT] + index(first + k * hop) * cell_bytes, words, 0)
-        if bad and addresses[_ALARM]:
-            one = cuda.local.array(1, np.int32)
-            one[0] = 1
-            store_one(addresses[_ALARM], one, 0)
-
-    return jit(fill)

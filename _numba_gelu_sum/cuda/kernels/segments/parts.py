@@ -18,7 +18,7 @@ from ..operands import Operands
 @functools.cache
 def integer_reader(dtype: str, arithmetic: CudaArithmetic) -> Function:
     """address -> the int32 or int64 there."""
-    load, long = intrinsics.loader(dtype, 1), dtype == "int64"
+    load, long = intrinsics.loader(dtype, 1, cached=True), dtype == "int64"
 
     def read(address: Any) -> Any:
         words = cuda.local.array(2, np.int32)
@@ -28,55 +28,82 @@ def integer_reader(dtype: str, arithmetic: CudaArithmetic) -> Function:
     return arithmetic.jit(read)
 
 
-def finder(variant: Variant, arithmetic: CudaArithmetic) -> Function:
+def finder(variant: Variant, arithmetic: CudaArithmetic) -> tuple[Function, Function]:
+    """`offsets.finder`'s find, and skip(offsets, row) -> an `earlier` segment and its end for it.
+
+    The whole block must call `skip` with one row. Each thread tries another offset, so that it
+    needs three turns where halving would need twenty, each of which waits for memory.
+    """
     read, jit = integer_reader(variant.reads[0].dtype, arithmetic), arithmetic.jit
     index = intrinsics.integer(variant.index_bits)
-    return offsets.finder(jit(lambda address, offsets: read(address)), index, jit)
+    bound = offsets.bounder(jit(lambda address, offsets: read(address)), index, jit)
+
+    def skip(table: Any, row: Any) -> Any:
+        threads = index(cuda.blockDim.x * cuda.blockDim.y)
+        mine = index(cuda.threadIdx.y * cuda.blockDim.x + cuda.threadIdx.x + 1)
+        low, entries, hop = index(-1), table[2], index(1)
+        while hop * threads < entries:
+            hop = index(hop * threads)
+        while hop > 0:
+            tried = index(min(low + mine * hop, entries))
+            low = index(low + cuda.syncthreads_count(np.int32(bound(table, tried) <= row)) * hop)
+            low, hop = min(low, index(entries - 1)), index(np.uint64(hop) // np.uint64(threads))
+        start = bound(table, low) if low >= 0 else index(0)
+        if start > row:  # the offsets are in no order
+            low, start = index(-1), index(0)
+        return index(low - 1), start
+
+    return offsets.finder(bound, index, jit), jit(skip)
 
 
-def row_adder(variant: Variant, arithmetic: CudaArithmetic) -> Function:
-    """add_rows(sums, address, step, rows) adds a slot of up to `depth` rows, `step` bytes apart."""
-    width, jit, unrolled = variant.width, arithmetic.jit, intrinsics.unrolled
-    reads, at = [Read("x", variant.source, "wide")], jit(lambda address, j: address)
-    operands = Operands(reads, width, lambda k, read: at, variant.term, arithmetic)
-    load, add, batch_words = operands.load_rest, operands.add, variant.depth * operands.words
+def row_loader(operands: Operands, depth: int, arithmetic: CudaArithmetic) -> Function:
+    """load_rows((words, address, step, rows)) starts up to `depth` loads, `step` bytes apart."""
+    load = operands.load_rest
 
-    @jit
+    @arithmetic.jit
     def load_row(d: Any, words: Any, address: Any, step: Any, rows: Any) -> None:
         if d < rows:
-            load((words, 0, words, d), address + d * step)
+            load((words, 0, words, d), (address + d * step, 0))
 
-    @jit
-    def add_column(j: Any, sums: Any, place: Any) -> None:
-        sums[j] = add(sums[j], place, j)
+    return intrinsics.unrolled(depth, load_row)
 
-    add_columns = unrolled(width, add_column)
 
-    @jit
-    def add_row(d: Any, words: Any, sums: Any, rows: Any) -> None:
-        if d < rows:
-            add_columns((sums, (words, 0, words, d)))
+def row_adder(operands: Operands, width: int, arithmetic: CudaArithmetic) -> Function:
+    """add_row((sums, words, d)) adds the terms of the `d`th of those loads."""
+    add = operands.add
 
-    load_all, add_all = unrolled(variant.depth, load_row), unrolled(variant.depth, add_row)
+    @arithmetic.jit
+    def add_column(j: Any, sums: Any, words: Any, d: Any) -> None:
+        sums[j] = add(sums[j], (words, 0, words, d), j)
 
-    def add_rows(sums: Any, address: Any, step: Any, rows: Any) -> None:
-        words = cuda.local.array(batch_words, np.int32)
-        load_all((words, address, step, rows))
-        add_all((words, sums, rows))
+    return intrinsics.unrolled(width, add_column)
 
-    return jit(add_rows)
+
+def operands_of(variant: Variant, arithmetic: CudaArithmetic) -> Operands:
+    """x, and any incoming gradient. `where` is a slot's address and its elements' stride."""
+
+    def addressing(k: int, read: Read) -> Function:
+        gathered, itemsize = read.way == "gather", ITEMSIZE[read.dtype]
+        return arithmetic.jit(lambda where, j: where[0] + j * (where[1] if gathered else itemsize))
+
+    reads = Read("x", variant.source, "wide"), *variant.reads[1:]
+    return Operands(reads, variant.width, addressing, variant.term, arithmetic, len(reads) > 1)
 
 
 def result_writer(variant: Variant, arithmetic: CudaArithmetic) -> Function:
     """write_result(row's address, slot, sums, length, mean) for a segment of `length` rows."""
     width, real = variant.width, arithmetic.real
     write = blocks.writer(variant.target, width, arithmetic)
+    reciprocal, at_least = arithmetic.reciprocal(), arithmetic.at_least()
+    lowest = np.finfo(real).min  # in place of the NaN that the remainder of inf would be
     slot_bytes = width * ITEMSIZE[variant.target]
 
     def write_result(row: Any, slot: Any, sums: Any, length: Any, mean: Any) -> None:
-        if mean:  # a true division keeps the mean of equal terms exact
+        if mean:  # as exact as a division, which would be a call and cost the loop registers
+            inverse = reciprocal(real(length))
             for j in range(width):
-                sums[j] /= real(length)
+                rough = sums[j] * inverse
+                sums[j] = rough + at_least(sums[j] - rough * real(length), lowest) * inverse
         write(row + slot * slot_bytes, sums, 0)
 
     return arithmetic.jit(write_result)

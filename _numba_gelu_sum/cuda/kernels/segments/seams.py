@@ -1,12 +1,13 @@
 """The second pass, for the segments that cross a seam.
 
 A block takes a few consecutive seams, and the segments that begin just before them. One that ends
-among those seams has few pieces, and one walker adds them up. At most one goes further, and may
-have thousands, so the whole block does.
+among those seams, or soon after, has few pieces, and one walker adds them up. At most one goes
+further, and may have thousands, so the whole block does.
 """
 
 from typing import Any
 
+import numpy as np
 from numba import cuda
 
 from ....core.jobs import OUT, X
@@ -25,10 +26,10 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
     real, index, locate = arithmetic.real, intrinsics.integer(variant.index_bits), intrinsics.locate
     width, depth, jit, carry = variant.width, variant.depth, arithmetic.jit, arithmetic.carry()
     read, slot_bytes = parts.integer_reader("int64", arithmetic), width * ITEMSIZE[variant.source]
-    add_rows, add_slices = (
-        parts.row_adder(variant, arithmetic),
-        blocks.slice_adder(width, arithmetic),
-    )
+    operands = parts.operands_of(variant, arithmetic)
+    load_rows, batch_words = parts.row_loader(operands, depth, arithmetic), depth * operands.words
+    add_row = parts.row_adder(operands, width, arithmetic)
+    add_slices = blocks.slice_adder(width, arithmetic)
     write_result = parts.result_writer(variant, arithmetic)
 
     @jit
@@ -37,20 +38,33 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
         return read(at), read(at + 8), index(read(at + 16)), index(read(at + 24))
 
     @jit
+    def add_if_loaded(turn: Any, words: Any, sums: Any, rows: Any) -> None:
+        # The last comes first, or ptxas would wait for each load before it starts the next.
+        if depth - 1 - turn < rows:
+            add_row((sums, words, depth - 1 - turn))
+
+    add_rows = intrinsics.unrolled(depth, add_if_loaded)
+
+    @jit
     def add_pieces(totals: Any, sums: Any, step: Any, seams: Any, rank: Any, hop: Any) -> None:
         """The piece before the first of these seams, and every `hop`th of those after each."""
         (first, end), recent = seams, cuda.local.array(width, real)
         for j in range(width):
             recent[j] = real(0)
-        if rank == 0:
-            add_rows(totals, sums + 2 * first * step, 0, 1)
+        words, before = (
+            cuda.local.array(batch_words, np.int32),
+            cuda.local.array(batch_words, np.int32),
+        )
+        load_rows((before, sums + 2 * first * step, 0, 1 if rank == 0 else 0))
         seam = index(first + rank)
         while seam < end:
-            left = index(index(end - seam + hop - 1) // hop)
-            add_rows(recent, sums + (2 * seam + 1) * step, 2 * hop * step, left)
+            left = np.uint32(end - seam + hop - 1) // np.uint32(hop)
+            load_rows((words, sums + (2 * seam + 1) * step, 2 * hop * step, left))
+            add_rows((words, recent, left))
             for j in range(width):
                 totals[j], recent[j] = carry(totals[j], recent[j])
             seam = index(seam + depth * hop)
+        add_rows((before, totals, 1 if rank == 0 else 0))
 
     def gelu_segment_seams(addresses: Any, plan: Any) -> None:
         first, slot = locate(index(cuda.blockIdx.x), plan.blocks)
@@ -62,12 +76,14 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
         for j in range(width):
             totals[j] = real(0)
         segment, length, begins, ends = own
-        if slot < plan.slots and first + walker == begins < ends <= last:
+        if slot < plan.slots and last >= first + walker == begins < ends <= max(
+            last, begins + depth
+        ):
             add_pieces(totals, sums, plan.sums_step, (begins, ends), index(0), index(1))
             write_result(addresses[OUT] + segment * plan.out_step, slot, totals, length, plan.mean)
 
         segment, length, begins, ends = longest
-        if first <= begins and last < ends:
+        if first <= begins and max(last, begins + depth) < ends:
             for j in range(width):
                 totals[j] = real(0)
             walkers = index(cuda.blockDim.y)

@@ -1,0 +1,58 @@
+"""Goes through the *cells* of the result, each one store wide, and fills those of empty segments.
+
+On the way it sees every offset, and raises the alarm if one is bad.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from ....core.jobs import OFFSETS, OUT
+from ....core.operands import ITEMSIZE
+from ....numerics.arithmetic import Function
+from ...plan import Variant
+from ...plan.segments import FILLS, cell_width
+from .. import blocks, intrinsics
+from ..intrinsics import CudaArithmetic
+from . import parts
+
+_ALARM = OFFSETS + 1
+
+
+def filler(variant: Variant, arithmetic: CudaArithmetic) -> Function:
+    index, locate, jit = intrinsics.integer(variant.index_bits), intrinsics.locate, arithmetic.jit
+    read = parts.integer_reader(variant.reads[0].dtype, arithmetic)
+    width, word = cell_width(variant.width, variant.target), blocks.register_type(variant.target)
+    store, cell_bytes = intrinsics.storer(variant.target, width), width * ITEMSIZE[variant.target]
+    store_one = intrinsics.storer("float32", 1)
+
+    @jit
+    def look(k: Any, lengths: Any, addresses: Any, plan: Any, first: Any, hop: Any) -> None:
+        cell = min(index(first + k * hop), index(plan.all_cells - 1))
+        at = addresses[OFFSETS] + locate(cell, plan.cells)[0]
+        start, end = read(at), read(at + plan.offsets_step)
+        lengths[k] = index(end - start) if 0 <= start <= end <= plan.rows else index(-1)
+
+    look_at_all = intrinsics.unrolled(FILLS, look)
+    length_type = np.dtype(f"int{variant.index_bits}").type
+
+    def fill(addresses: Any, plan: Any) -> None:
+        hop = index(cuda.blockDim.x * cuda.blockDim.y)
+        first = index(cuda.blockIdx.x - plan.walking_blocks) * FILLS * hop
+        first = index(first + cuda.threadIdx.y * cuda.blockDim.x + cuda.threadIdx.x)
+        lengths, words = cuda.local.array(FILLS, length_type), cuda.local.array(4, word)
+        look_at_all((lengths, addresses, plan, first, hop))
+        for k in range(4):
+            words[k] = plan.empty
+        bad = False
+        for k in range(FILLS):
+            bad |= lengths[k] < 0
+            if lengths[k] == 0 and index(first + k * hop) < plan.all_cells:
+                store(addresses[OUT] + index(first + k * hop) * cell_bytes, words, 0)
+        if bad and addresses[_ALARM]:
+            one = cuda.local.array(1, np.int32)
+            one[0] = 1
+            store_one(addresses[_ALARM], one, 0)
+
+    return jit(fill)
