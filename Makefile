@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+REQUIREMENTS ?= requirements.txt
 READY := $(VENV)/.ready
 
-.PHONY: run test lint bench notebook sanitize
+.PHONY: run test test-oldest lint bench notebook sanitize
 
 run: $(READY)
 	$(BIN)/python -m numba_gelu_sum $(ARGS)
@@ -11,6 +12,9 @@ run: $(READY)
 # The workers share the cores, so PyTorch's idle threads must sleep and not spin.
 test: $(READY)
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+test-oldest:
+	$(MAKE) test VENV=.venv-oldest REQUIREMENTS=requirements-oldest.txt
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -32,7 +36,7 @@ sanitize: $(READY)
 	    --error-exitcode 1 --report-api-errors no $(BIN)/python tests/sanitize.py || exit 1; \
 	done
 
-$(READY): requirements.txt
+$(READY): $(REQUIREMENTS)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --requirement requirements.txt
+	$(BIN)/python -m pip install --requirement $(REQUIREMENTS)
 	touch $@

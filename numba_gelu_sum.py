@@ -8,7 +8,7 @@ torch.Size([14, 40])
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, SupportsIndex
 
 import torch
@@ -19,6 +19,7 @@ from torch.overrides import handle_torch_function
 
 from _numba_gelu_sum import explain as _explain
 from _numba_gelu_sum.frontend import arguments as _arguments
+from _numba_gelu_sum.frontend import decompositions as _decompositions
 from _numba_gelu_sum.frontend import routes as _routes
 from _numba_gelu_sum.frontend.backends import plain_kernel
 from _numba_gelu_sum.frontend.plain_input import check_plain_input
@@ -31,6 +32,7 @@ __all__ = [
     "GeluMean",
     "GeluSum",
     "ModelNew",
+    "decompositions",
     "explain",
     "gelu_mean",
     "gelu_segment_mean",
@@ -216,7 +218,7 @@ class _GeluReduction(torch.nn.Module):
         _arguments.check_options(keepdim, approximate)
         axes = _arguments.integers(dim)
         self.dim = None if dim is None else axes if isinstance(dim, Sequence) else axes[0]
-        self.keepdim = keepdim
+        self.keepdim = keepdim if keepdim in (0, 1) else True  # it has been warned of once
         self.approximate = approximate
 
     def extra_repr(self) -> str:
@@ -270,6 +272,14 @@ def explain(x: Any, dim: _Dim = 0, *, weight: Any = None, bias: Any = None) -> s
     scratch:     0 bytes
     """
     return _explain.explain(x, dim, weight, bias)
+
+
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    """For `ExportedProgram.run_decompositions`: each operator of ours as ATen operations.
+
+    The program then runs without this library, at PyTorch's speed and accuracy.
+    """
+    return _decompositions.table()
 
 
 def __getattr__(name: str) -> Any:

@@ -40,8 +40,11 @@ def sum_error(
 ) -> float:
     """The worst error of `result` as a fraction of the bound: it is right up to 1."""
     z, size, w = _operands(x, weight, bias)
-    exact, size = _masked(w, gelu(z, approximate)).sum(dim), (w.abs() * size).sum(dim)
-    total = w.expand(x.shape).sum(dim) if mean else w.new_ones(())
+    exact, size = (
+        _sum(_masked(w, gelu(z, approximate)), dim, x.dtype),
+        (w.abs() * size).sum(dim, True),
+    )
+    total = _sum(w.expand(x.shape), dim, x.dtype) if mean else w.new_ones(())
     return _error(
         result.reshape(exact.shape), exact / total, TOLERANCE[x.dtype] * size / total.abs()
     )
@@ -61,17 +64,22 @@ def gradient_error(
 ) -> float:
     """The same for the gradient `of` "x", "weight" or "bias"."""
     z, size, w = _operands(x, weight, bias)
-    total = w.expand(x.shape).sum(dim, keepdim=True)
+    total = _sum(w.expand(x.shape), dim, x.dtype)
     share = incoming.detach().double().reshape(total.shape) / (total if mean else 1)
     if of == "weight":
         exact = gelu(z, approximate)
         if mean:
-            exact = exact - _masked(w, exact).sum(dim, keepdim=True) / total
+            exact = exact - _sum(_masked(w, exact), dim, x.dtype) / total
             size = size + (w.abs() * size).sum(dim, keepdim=True) / total.abs()
         exact, size = share * exact, share.abs() * size
     else:
         exact, size = _masked(w, share * slope(z, approximate)), _masked(w, share).abs()
-    exact, size = (t.expand(x.shape).sum_to_size(result.shape) for t in (exact, size))
+    shape = (1,) * (x.dim() - result.dim()) + result.shape
+    shared = [d for d, length in enumerate(shape) if length != x.shape[d]]
+    exact, size = (t.expand(x.shape) for t in (exact, size))
+    if shared:
+        exact, size = _sum(exact, shared, x.dtype), size.sum(shared, True)
+    result = result.reshape(shape)
     return _error(result, exact, TOLERANCE[x.dtype] * size)
 
 
@@ -118,6 +126,18 @@ def _operands(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> tuple[Te
         b = bias.detach().to(torch.promote_types(x.dtype, torch.float32)).double()
         z, size = z + b, size + b.abs()
     return z, size.nan_to_num(0, 0), w
+
+
+def _sum(terms: Tensor, dim: Any, judged: torch.dtype) -> Tensor:
+    """Keeps `dim`. PyTorch's own sum can drift by more than the bound for float64.
+
+    So each term is split into a part so coarse that every sum of those is exact, and a tiny rest.
+    """
+    if judged != torch.float64:
+        return terms.sum(dim, True)
+    grid = (4 * terms.abs().sum(dim, True)).log2().ceil().exp2().nan_to_num(0, 0)
+    coarse = terms + grid - grid
+    return coarse.sum(dim, True) + (terms - coarse).nan_to_num(0).sum(dim, True)
 
 
 def _masked(weight: Tensor, terms: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from _numba_gelu_sum.core import passes, segments
 from _numba_gelu_sum.cuda import plan
 
 pytest.importorskip("numba_cuda", reason="needs numba-cuda")
-from _numba_gelu_sum.cuda.runtime import compiler, launch
+from _numba_gelu_sum.cuda.runtime import compiler, launch, toolkit
 
 FIRST_OF_EACH = list({case.family: case for case in reversed(FAMILIES)}.values())
 
@@ -144,3 +144,15 @@ def test_a_kernel_with_too_many_registers_is_assembled_again(monkeypatch):
     free = compiler.assemble(text, (9, 0))
     monkeypatch.setattr(compiler, "_MOST_REGISTERS", 32)
     assert compiler.assemble(text, (9, 0)) != free
+
+
+def test_the_cache_key_has_nvvms_release():
+    signed = ptx_of(gpu_plan((4, 14, 40), 0)[1][0], (9, 0))
+    assert f", V{toolkit.require().nvvm}\n" in signed
+
+
+def test_ptx_that_is_too_new_for_the_linker_is_explained():
+    text = ptx_of(gpu_plan((4, 14, 40), 0)[1][0], (9, 0))
+    _, nvvm, linker = toolkit.require()
+    with pytest.raises(RuntimeError, match=rf"(?s)nvJitLink {linker} .*{nvvm}.*99\.0.*Upgrade"):
+        compiler.assemble(re.sub(r"\.version \S+", ".version 99.0", text), (9, 0))

@@ -30,3 +30,17 @@ def test_bad_flags_give_a_message(flags, capsys):
     with pytest.raises(SystemExit, match="2"):
         demo.main(gelu_sum, explain, flags.split())
     assert "error:" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("driver", [None, "12.4"])
+def test_a_gpu_that_goes_unused_is_named_with_the_cure(driver, monkeypatch, capsys):
+    monkeypatch.setattr(demo.torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(demo, "_driver_with_a_gpu", lambda: driver)
+    assert demo.main(gelu_sum, explain, []) == 0
+    printed = capsys.readouterr().out
+    assert all((words in printed) == bool(driver) for words in ("UNUSED", "12.4", "[cu12]"))
+
+
+@pytest.mark.gpu
+def test_the_drivers_cuda_is_found():
+    assert float(demo._driver_with_a_gpu()) >= 12

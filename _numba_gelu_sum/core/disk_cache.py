@@ -3,12 +3,16 @@
 import contextlib
 import functools
 import hashlib
+import importlib.util
+import marshal
 import os
+import pkgutil
 import sys
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
@@ -24,6 +28,14 @@ def fetch(key: object, build: Callable[[], bytes]) -> bytes:
     code = build()
     _store(path, _checksum(name, code) + code)
     return code
+
+
+def version_of(package: str) -> str:
+    """From its metadata, which is quicker than importing it. A frozen application may have none."""
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return importlib.import_module(package.replace("-", "_")).__version__
 
 
 def _checksum(name: str, code: bytes) -> bytes:
@@ -56,17 +68,31 @@ def _toolchain() -> tuple[object, ...]:
         for item in os.environ.items()
         if item[0].startswith("NUMBA_") and "CACHE" not in item[0]
     )
-    versions = [metadata.version(name) for name in ("numba", "llvmlite", "numpy")]
+    versions = [version_of(name) for name in ("numba", "llvmlite", "numpy")]
     return sys.version, versions, settings
 
 
 def _hash_sources() -> str:
-    package = Path(__file__).parents[1]
     # The plain kernel is in the public module, which lies beside this package.
-    paths = [*sorted(package.rglob("*.py")), *package.parent.glob("numba_gelu_sum.py")]
-    sources = b"".join(path.read_bytes() for path in paths)
-    # Without the sources (a frozen application) a change cannot be seen, so nothing is reused.
-    return hashlib.sha256(sources).hexdigest() if sources else uuid.uuid4().hex
+    package = Path(__file__).parents[1]
+    if Path(__file__).with_suffix(".py").exists():
+        paths = [*sorted(package.rglob("*.py")), *package.parent.glob("numba_gelu_sum.py")]
+        return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
+    try:  # a frozen application, or an archive
+        specs = map(importlib.util.find_spec, ("_numba_gelu_sum", "numba_gelu_sum"))
+        code = [module for spec in specs for module in _bytecode(spec)]
+    except (AttributeError, ImportError, ValueError):
+        code = []
+    # Where the modules cannot be listed a change cannot be seen, so nothing is reused.
+    return hashlib.sha256(b"".join(code)).hexdigest() if len(code) > 2 else uuid.uuid4().hex
+
+
+def _bytecode(spec: Any) -> Iterator[bytes]:
+    """Of a module and all below it, without importing them."""
+    # Marshal's version 2 writes the same bytes whatever else refers to a constant.
+    yield marshal.dumps(spec.loader.get_code(spec.name), 2)
+    for module in pkgutil.iter_modules(spec.submodule_search_locations or [], f"{spec.name}."):
+        yield from _bytecode(module.module_finder.find_spec(module.name, None))
 
 
 _SOURCES = _hash_sources()

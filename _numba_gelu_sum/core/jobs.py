@@ -5,7 +5,7 @@ A call with a new shape pays for this file and a planner, so both prefer loops t
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from .operands import ITEMSIZE, Operand, View, accumulator, dense_strides
 
@@ -43,6 +43,7 @@ class Reduction(NamedTuple):
     repeats: int = 1
     divisor: int = 1
     scale: float = 1.0  # of each term, in a job with a "gradient"
+    kind: Literal["reduction"] = "reduction"
 
 
 class Elementwise(NamedTuple):
@@ -55,6 +56,7 @@ class Elementwise(NamedTuple):
     term: Term
     axes: tuple[tuple[Axis, ...], ...]
     scale: float
+    kind: Literal["elementwise"] = "elementwise"
 
 
 class Segmented(NamedTuple):
@@ -68,8 +70,10 @@ class Segmented(NamedTuple):
     segments: int
     mean: bool
     empty: int = 0  # the bits of an empty segment's result, repeated to fill 64
+    kind: Literal["segmented"] = "segmented"
 
 
+# Tell them apart by `kind`: after a reload, a job may meet a planner that has new classes.
 Job = Reduction | Elementwise | Segmented
 
 
@@ -151,7 +155,7 @@ def partial_bytes(job: Reduction) -> int:
 def scratch_end(job: Job) -> int:
     """How much of the scratch must exist for this job to write its result."""
     out = job.operands[OUT]
-    if out.array != SCRATCH or not isinstance(job, Reduction):
+    if out.array != SCRATCH or job.kind != "reduction":
         return 0
     reach = sum([(size - 1) * max(strides[OUT], 0) for size, strides in job.kept])
     return out.offset + reach + ITEMSIZE[out.dtype]

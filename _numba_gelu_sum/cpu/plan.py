@@ -17,7 +17,6 @@ from ..core.jobs import (
     Elementwise,
     Job,
     Reduction,
-    Segmented,
     X,
     count,
     memory_order,
@@ -86,9 +85,9 @@ class _Tiling(NamedTuple):
 
 
 def plan(job: Job) -> tuple[Launch, ...]:
-    if isinstance(job, Elementwise):
+    if job.kind == "elementwise":
         return (_backward(job),)
-    if isinstance(job, Segmented):
+    if job.kind == "segmented":
         return segment_plan.plan(job)
     whole = _reduce(job, 1)
     parts = _parts(job, whole)

@@ -1,12 +1,15 @@
 """The checks of a call that need no address. torch.compile traces this file."""
 
+import inspect
 import operator
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from ..core.operands import FLOATS, ITEMSIZE, result_shape
 from ..core.passes import Request
@@ -138,7 +141,19 @@ def request(rank: int, dim: Any, keepdim: Any, mean: bool, approximate: Any) -> 
 def check_options(keepdim: Any, approximate: Any) -> None:
     if not isinstance(keepdim, (int, np.bool_)):
         raise TypeError(f"keepdim must be a bool, got {keepdim!r}")
+    if keepdim not in (0, 1) and not is_dynamo_compiling():  # it cannot trace a warning
+        _warn_caller(
+            f"keepdim={keepdim} is taken as True. To reduce several axes, give dim as a tuple, "
+            f"such as ({keepdim - 1}, {keepdim})"
+        )
     check_form(approximate)
+
+
+def _warn_caller(message: str) -> None:
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").lstrip("_").startswith("numba_gelu_sum"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 def check_form(approximate: Any) -> None:

@@ -74,7 +74,7 @@ def cuda_driver() -> ModuleType:
         major = (torch.version.cuda or "13").partition(".")[0]
         raise ImportError(
             "numba_gelu_sum needs Numba's CUDA compiler for a CUDA input. Install it with:\n"
-            f'    pip install "numba-cuda[cu{major}]>=0.30.4,<0.31"'
+            f'    pip install "numba-cuda[cu{major}]>=0.28.2,<0.31" "cuda-core<1.3"'
         ) from error
     from ..cuda.runtime import driver, lifetimes  # noqa: F401 (so that it too loads undisturbed)
 

@@ -51,8 +51,13 @@ def _backward(pair: bool, info: Any, batch_dims: Any, *args: Any) -> tuple[Any, 
     return operators.as_returned([one.reshape(given[name].shape) for name, one in named]), 0
 
 
+def register_rule(operator: Any, rule: Any) -> None:
+    if operators.FIRST_IMPORT:
+        torch.library.register_vmap(operator, rule, lib=operators.library)
+
+
 for _operator in operators.FORWARD:
-    torch.library.register_vmap(_operator, _forward, lib=operators.library)
+    register_rule(_operator, _forward)
 for _operator in operators.BACKWARD:
     _rule = functools.partial(_backward, operators.is_pair(_operator))
-    torch.library.register_vmap(_operator, _rule, lib=operators.library)
+    register_rule(_operator, _rule)

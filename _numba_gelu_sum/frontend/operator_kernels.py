@@ -74,6 +74,18 @@ def is_recorded(given: Mapping[str, Tensor]) -> bool:
     return is_grad_enabled() and any(tensor.requires_grad for tensor in given.values())
 
 
+def savable(args: Sequence[Any]) -> Sequence[Any]:
+    """With a copy of each inference tensor. As in `F.gelu`, such an x has no gradient."""
+    return [
+        (one.detach() if at == 0 else one).clone() if _is_inference(one) else one
+        for at, one in enumerate(args)
+    ]
+
+
+def _is_inference(argument: Any) -> bool:
+    return type(argument) in tensors.PLAIN and argument.is_inference()
+
+
 def check_memory(given: Mapping[str, Tensor]) -> None:
     for argument, tensor in given.items():
         if tensors.has_bytes(tensor):
@@ -98,9 +110,8 @@ def _forward_autograd(operator: Any, keys: Any, args: Sequence[Any]) -> Any:
         check_memory(given)
         return unfused.forward(*inputs(given), arguments.check_operator_call(given, options), dtype)
     if is_recorded(given):
-        return record(
-            *inputs(given), (arguments.check_operator_call(given, options), compute, None)
-        )
+        request = arguments.check_operator_call(given, options)
+        return record(*savable(inputs(given)), (request, compute, None))
     return compute(None)
 
 
@@ -148,6 +159,8 @@ def _repeat(
 
 
 def register(operator: Any, parse: Any, kernel: Any, fake: Any, autograd: Any, *more: Any) -> None:
+    if not operators.FIRST_IMPORT:
+        return
     for device in ("CPU", "CUDA"):
         library.impl(operator, entry_point(lambda *args: kernel(*parse(*args), *more)), device)
     with_keys = entry_point(lambda keys, *args: autograd(operator, keys, args))
@@ -157,7 +170,8 @@ def register(operator: Any, parse: Any, kernel: Any, fake: Any, autograd: Any, *
 
 for _operator in operators.FORWARD:
     register(_operator, forward_arguments, _forward_kernel, _forward_fake, _forward_autograd)
-    torch_internals.try_before_dispatch(_operator, _repeat)
+    if operators.FIRST_IMPORT:
+        torch_internals.try_before_dispatch(_operator, _repeat)
 for _operator in operators.BACKWARD:
     _functions = backward_arguments, _backward_kernel, _backward_fake, _backward_autograd
     register(_operator, *_functions, operators.is_pair(_operator))

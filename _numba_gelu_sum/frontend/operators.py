@@ -19,11 +19,14 @@ _OPTIONS = "SymInt? divisor, int[] dim, bool keepdim, str approximate"
 _FORWARD = f"Tensor x, {_OPTIONS}, ScalarType dtype"
 _BACKWARD = f"Tensor incoming, Tensor x, {_OPTIONS}"
 _WEIGHTED = "Tensor? weight, Tensor? bias"
-library = torch.library.Library("numba_gelu_sum", "DEF")
+# A reloader may import the library again. The operators stay those of the first import.
+FIRST_IMPORT = not hasattr(torch.ops.numba_gelu_sum, "gelu_reduce")
+library = torch.library.Library("numba_gelu_sum", "FRAGMENT")
 
 
 def define(name: str, parameters: str, results: str = "Tensor") -> Any:
-    library.define(f"{name}({parameters}) -> {results}", tags=(torch.Tag.pt2_compliant_tag,))
+    if FIRST_IMPORT:
+        library.define(f"{name}({parameters}) -> {results}", tags=(torch.Tag.pt2_compliant_tag,))
     return getattr(torch.ops.numba_gelu_sum, name).default
 
 

@@ -1,16 +1,18 @@
 """`out` may share no byte with an input or with itself.
 
 The checks are exact, so `out` may lie between the elements of x, or interleave its own axes. The
-usual cases are settled by arithmetic, and the rest by NumPy.
+usual cases are settled by arithmetic, and the rest by NumPy, within a limit on its work.
 """
 
 from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from ..core.operands import ITEMSIZE, View, extent
+
+_MOST_WORK = 1_000_000  # candidates for a shared byte: some milliseconds
 
 
 class Overlap:
@@ -33,7 +35,7 @@ class Overlap:
     def check(self, addresses: Sequence[int]) -> None:
         out = addresses[self._out_index]
         for index, view, close in self._inputs:
-            if out - addresses[index] in close and np.shares_memory(
+            if out - addresses[index] in close and _overlap(
                 _stand_in(addresses[index], view), _stand_in(out, self._out)
             ):
                 raise ValueError(f"out must lie apart from {view.array}, got one that overlaps it")
@@ -45,9 +47,19 @@ def _check_apart_from_itself(out: View) -> None:
     # Shift two colliding elements to where their indices first differ, and one of them to 0.
     written = _stand_in(1 << 62, out)
     while written.ndim:
-        if np.shares_memory(written[:1], written[1:]):
+        if _overlap(written[:1], written[1:]):
             raise ValueError(f"out must not overlap itself, got strides of {out.strides} bytes")
         written = written[0, ...]
+
+
+def _overlap(a: np.ndarray[Any, Any], b: np.ndarray[Any, Any]) -> bool:
+    try:
+        return np.shares_memory(a, b, cast(Any, _MOST_WORK))
+    except np.exceptions.TooHardError:
+        raise ValueError(
+            f"out must have strides so simple that {_MOST_WORK:,} steps can rule out an overlap: "
+            "give a contiguous out in memory of its own"
+        ) from None
 
 
 def _nests(view: View) -> bool:
@@ -62,11 +74,13 @@ def _nests(view: View) -> bool:
 
 def _stand_in(address: int, view: View) -> np.ndarray[Any, Any]:
     """A NumPy array at the same addresses, which may be a GPU's: it must never be read."""
+    # NumPy allows only 64 axes.
+    axes = [axis for axis in zip(view.shape, view.strides, strict=True) if axis[0] > 1]
     interface = {
         "version": 3,
         "typestr": f"|V{ITEMSIZE[view.dtype]}",
         "data": (address, True),
-        "shape": view.shape,
-        "strides": view.strides,
+        "shape": tuple([size for size, _ in axes]),
+        "strides": tuple([stride for _, stride in axes]),
     }
     return np.asarray(SimpleNamespace(__array_interface__=interface))

@@ -19,7 +19,7 @@ def check_plain_input(x: Any) -> None:
     recording = x.requires_grad and torch.is_grad_enabled()
     if recording or forward_ad.unpack_dual(x).tangent is not None:
         raise RuntimeError("x's gradient is being recorded, and this kernel has none; use gelu_sum")
-    if not x.is_cuda:
+    if not (x.is_cuda and tensors.has_kernels(x)):
         raise ValueError(f"x must be on a CUDA GPU, got {x.device}; use gelu_sum")
     if not tensors.is_plain(x) or torch_internals.surely_traced():
         raise TypeError("x must be an ordinary tensor, outside any tracer or mode; use gelu_sum")

@@ -2,7 +2,7 @@
 
 plain tensors, with nothing intercepting   a direct launch, from `tensors`
 any other CPU, CUDA or meta tensors        the registered `operators`
-tensors on another device                  PyTorch's own expression
+tensors on another device, ONNX export     PyTorch's own expression
 NumPy, CuPy and other arrays               `other_arrays`
 jagged tensors                             `segments`
 """
@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled
 from torch.autograd.graph import increment_version
+from torch.compiler import is_dynamo_compiling
 
 from ..core.passes import Request
 from . import (
@@ -96,19 +97,25 @@ def eager(
         if x.is_nested:
             return jagged.reduce(segment_routes.eager, arrays, dim, keepdim, mean, form, dtype)
         request, dtype = arguments.check_tensor_call(arrays, dim, keepdim, mean, form, dtype)
-        if question is None or not tensors.can_launch_directly(arrays.values()):
+        # An odd keepdim gets no plan, so that every call warns of it.
+        if not (question and keepdim in (0, 1) and tensors.can_launch_directly(arrays.values())):
             _check_memory(arrays)
             return _through_pytorch(arrays, request, dtype)
         call = tensors.plan_forward(question, arrays, request, dtype)
 
     plan, addresses = call
     if out is not None:
-        _check_recording(plan.requires_grad)
+        if plan.requires_grad:
+            _check_recording(x, weight, bias, out)
         _check_writable(out)
         plan.run(addresses)
         increment_version(out)
         return out
     if plan.requires_grad and is_grad_enabled():
+        if plan.has_inference:  # autograd cannot save that as it is
+            return operators.forward(
+                x, weight, bias, plan.request, arguments.result_dtype(x, mean, dtype)
+            )
         return record(x, weight, bias, (plan.request, plan.run, addresses))
     return plan.run(addresses)
 
@@ -117,8 +124,8 @@ def _through_pytorch(arrays: Mapping[str, Tensor], request: Request, dtype: torc
     """The routes that an interceptor can see."""
     x, out, weight, bias = arrays["x"], arrays.get("out"), arrays.get("weight"), arrays.get("bias")
     if out is not None:
-        _check_recording(any(tensor.requires_grad for tensor in arrays.values()))
-    if not tensors.has_kernels(x):
+        _check_recording(*arrays.values())
+    if not tensors.has_kernels(x) or tensors.exporting_to_onnx():
         result = unfused.plain_expression(x, weight, bias, request, dtype)
     elif any(hasattr(tensor, "device_mesh") for tensor in arrays.values()):
         from . import dtensor
@@ -141,11 +148,17 @@ def _check_memory(arrays: Mapping[str, Tensor]) -> None:
             tensors.check_memory(tensor, name)
 
 
-def _check_recording(requires_grad: bool) -> None:
-    if requires_grad and is_grad_enabled():
+def _check_recording(*given: Tensor | None) -> None:
+    if is_grad_enabled() and any(map(_has_gradient, given)):
         raise RuntimeError(
             "out cannot be given while a gradient is recorded: leave it out, or use torch.no_grad()"
         )
+
+
+def _has_gradient(tensor: Tensor | None) -> bool:
+    if tensor is None or not tensor.requires_grad:
+        return False
+    return is_dynamo_compiling() or not tensor.is_inference()
 
 
 def _check_writable(out: Tensor) -> None:

@@ -5,11 +5,13 @@ The first call with some layout is checked in full, and its plan is kept under t
 finds that nothing those checks looked at has changed.
 """
 
+import sys
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from ..core import operands, passes, program
 from ..core.jobs import OUT, Job
@@ -28,11 +30,12 @@ Memory = tuple[int, int, int, int]  # a tensor's place in the call, its phase, i
 class TensorPlan(plan_cache.Plan):
     __slots__ = (
         *("allocate", "device", "launch", "memory", "overlap", "recognises", "request"),
-        *("requires_grad", "result", "scratch_bytes", "several_gpus"),
+        *("has_inference", "requires_grad", "result", "scratch_bytes", "several_gpus"),
     )
     recognises: Callable[..., bool]
     memory: list[Memory]
     requires_grad: bool
+    has_inference: bool  # among its tensors; known only if one requires grad
 
     def __init__(self, request: Any, compiled: program.Program, device: int) -> None:
         self.request, self.device = request, device
@@ -72,12 +75,20 @@ def can_launch_directly(tensors: Iterable[Tensor]) -> bool:
 
 
 def has_kernels(x: Tensor) -> bool:
-    return x.device.type in ("cuda", "cpu", "meta")
+    """A ROCm build calls its GPUs "cuda" too."""
+    return x.is_cpu or x.is_meta or (x.is_cuda and not torch.version.hip)
+
+
+def exporting_to_onnx() -> bool:
+    """Neither exporter knows our operators. Importing torch.onnx just to ask would be slow."""
+    return (
+        not is_dynamo_compiling() and "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+    )
 
 
 def is_plain(x: Tensor) -> bool:
     """Whether x's bytes are its values, in memory that a kernel can read."""
-    return type(x) in PLAIN and (x.is_cuda or x.is_cpu) and not x.is_neg() and has_bytes(x)
+    return type(x) in PLAIN and has_kernels(x) and not x.is_neg() and has_bytes(x)
 
 
 def has_bytes(x: Tensor) -> bool:
@@ -211,5 +222,6 @@ def remembered(
     x, *others = tensors
     plan.recognises, plan.memory = torch_internals.recogniser(x, *others), memory
     plan.requires_grad = x.requires_grad or any(tensor.requires_grad for tensor in others)
+    plan.has_inference = plan.requires_grad and any(map(Tensor.is_inference, (x, *others)))
     plan_cache.add((question, x.numel()), plan)
     return plan

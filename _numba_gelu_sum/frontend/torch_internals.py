@@ -1,6 +1,6 @@
 """Every private name of PyTorch that we use. Each has a fallback that is slower but right.
 
-To *intercept* is to record or replace operators, as a mode, a tracer or a torch.func transform
+To *intercept* is to record or replace operators, as a mode, a tracer, the profiler or a transform
 does. An interceptor cannot see a kernel that is launched directly, so it must get our operators.
 """
 
@@ -35,6 +35,7 @@ def _perhaps() -> bool:
 _dispatch_modes = _find("torch._C:_len_torch_dispatch_stack", _perhaps)
 _function_modes = _find("torch._C:_is_torch_function_mode_enabled", _perhaps)
 _transforms = _find("torch._C:_are_functorch_transforms_active", _perhaps)
+_profiling = _find("torch._C:_autograd._profiler_enabled", _perhaps)
 _jit_tracing = _find("torch._C:_is_tracing", cast(Any, torch.jit).is_tracing)
 _forward_ad: Any = forward_ad
 if _find("torch.autograd.forward_ad:_current_level") is None:
@@ -47,8 +48,8 @@ def intercepted() -> bool:
 
 
 def in_a_mode() -> bool:
-    """The interceptors that a `recogniser` can miss: modes of either kind, and forward-mode AD."""
-    return _function_modes() or _dispatch_modes() or _forward_ad._current_level >= 0
+    """The interceptors that a `recogniser` can miss: modes, the profiler and forward-mode AD."""
+    return _function_modes() or _dispatch_modes() or _profiling() or _forward_ad._current_level >= 0
 
 
 def surely_traced() -> bool:
@@ -98,7 +99,10 @@ def recogniser(*tensors: Tensor) -> Callable[..., bool]:
 def _state(tensors: tuple[Any, ...]) -> object:
     try:
         layouts = [(t.dtype, t.device, t.layout, t.shape, t.stride()) for t in tensors]
-        kinds = [(type(t), t.requires_grad, t.is_neg(), not t.data_ptr()) for t in tensors]
+        kinds = [
+            (type(t), t.requires_grad, t.is_neg(), t.is_inference(), not t.data_ptr())
+            for t in tensors
+        ]
     except (AttributeError, RuntimeError, TypeError):  # not a dense tensor with an address
         return object()
     return layouts, kinds, intercepted(), torch.is_autocast_enabled("cuda")
@@ -150,19 +154,16 @@ def never_traced(function: _Function) -> _Function:
     return cast(_Function, functools.wraps(function)(call))
 
 
-_profiling = _find("torch._C:_autograd._profiler_enabled", _perhaps)
-
-
 def try_before_dispatch(operator: Any, attempt: Callable[..., Tensor | None]) -> None:
     """Have a call of our `operator` from Python return what `attempt` does, unless that is None."""
     dispatch = vars(operator).get("_op")
-    if dispatch is None or _profiling is _perhaps:
+    if dispatch is None:
         return
 
     @entry_point
     def call(*args: Any, **kwargs: Any) -> Any:
         result = None
-        if not (kwargs or _profiling()):  # the profiler gets its events from the dispatcher
+        if not kwargs:
             try:  # noqa: SIM105 (`suppress` is slow)
                 result = attempt(*args)
             except TypeError:  # the dispatcher will say what is wrong

@@ -64,17 +64,21 @@ def backward(
 def plain_expression(
     x: Tensor, weight: Maybe, bias: Maybe, request: Request, dtype: torch.dtype
 ) -> Tensor:
-    """For a device that has no kernels of ours, and perhaps no float64."""
-    if weight is None and bias is None:
+    """For export, and for a device that has no kernels of ours and perhaps no float64."""
+    dims = list(request.dims)
+    if weight is None and bias is None and request.divisor in (None, 1):
         terms = F.gelu(x, approximate=request.form)
         reducer = terms.mean if request.divisor is None else terms.sum
-        return reducer(request.dims, request.keepdim, dtype=dtype)
+        return reducer(dims, request.keepdim, dtype=dtype)
     terms = F.gelu(_without_masked(biased(x, bias), weight), approximate=request.form)
-    weight = x.new_ones(()) if weight is None else weight
-    result = (terms * weight.to(terms.dtype)).sum(request.dims, keepdim=True)
-    if request.divisor is None:
-        result = result / total_weight(x, weight, request.dims, terms.dtype)
-    return (result if request.keepdim else result.squeeze(request.dims)).to(dtype)
+    if weight is None:
+        result = (terms.mean if request.divisor is None else terms.sum)(dims, request.keepdim)
+    else:
+        weight = weight.to(terms.dtype).expand_as(terms)
+        result = (terms * weight).sum(dims, request.keepdim)
+        if request.divisor is None:
+            result = result / weight.sum(dims, request.keepdim)
+    return (result if request.divisor in (None, 1) else result / request.divisor).to(dtype)
 
 
 def total_weight(x: Tensor, weight: Tensor, dims: tuple[int, ...], dtype: torch.dtype) -> Tensor:

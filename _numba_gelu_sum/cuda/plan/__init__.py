@@ -1,6 +1,6 @@
 """Which kernel, and which grid. Pure: the same layout on the same GPU gives the same plan."""
 
-from ...core.jobs import Axis, Elementwise, Job, Reduction, Segmented, X, count
+from ...core.jobs import Axis, Job, Reduction, X, count
 from ...core.operands import ITEMSIZE, PACKET
 from . import backward, folds, plain, segments, sweep, tiles, transposing
 from .launches import Launch, Read, Variant
@@ -13,9 +13,9 @@ _SHIFTED_LEAST = 24  # columns, below which the overlap of the last slot does
 
 def plan(job: Job, multiprocessors: int) -> tuple[Launch, ...]:
     """Only a large input is worth compiling one of the kernels for awkward layouts."""
-    if isinstance(job, Segmented):
+    if job.kind == "segmented":
         return segments.plan(job, multiprocessors)
-    if isinstance(job, Elementwise):
+    if job.kind == "elementwise":
         large = sweep.is_large(count(job.axes[X]))
         return (
             (large and transposing.backward(job, multiprocessors)) or backward.plan(job, large),

@@ -81,7 +81,7 @@ def _launch(
     patches = Axis(across, (width, 0, 0, 0)), Axis(down, (0, WARP, 0, 0))
     blocks = padded((*patches, *[Axis(size, (0, 0, *strides)) for size, strides in others]), 3)
     parts = min(ceil_div(steps, part_steps), 65535)
-    is_backward = isinstance(job, Elementwise)
+    is_backward = job.kind == "elementwise"
     variant = Variant(
         "transposing backward" if is_backward else "transposing",
         *(job.term, x.dtype, job.operands[OUT].dtype),

@@ -99,6 +99,17 @@ def _link(text: str, options: list[str]) -> tuple[bytes, str]:
         log = bytearray(nvjitlink.get_info_log_size(linker))
         nvjitlink.get_info_log(linker, log)
         return bytes(code), log.decode(errors="replace")
+    except nvjitlink.nvJitLinkError as error:
+        log = bytearray(nvjitlink.get_error_log_size(linker))
+        nvjitlink.get_error_log(linker, log)
+        _, nvvm, found = toolkit.require()
+        raise RuntimeError(
+            f"nvJitLink {found} cannot assemble a kernel from NVVM {nvvm}:\n"
+            f"{log.decode(errors='replace').strip(chr(0))}\n"
+            "nvJitLink must be no older than NVVM. Upgrade nvidia-nvjitlink, or install "
+            f"nvidia-nvvm=={found}.*; for CUDA 12 those are nvidia-nvjitlink-cu12 and "
+            "nvidia-cuda-nvcc-cu12. If it is new enough, an older one on LD_LIBRARY_PATH hides it."
+        ) from error
     finally:
         nvjitlink.destroy(linker)
 

@@ -13,9 +13,9 @@ from torch.compiler import is_dynamo_compiling
 from ...core.segments import SegmentRequest
 from .. import operator_kernels, tensors, torch_internals
 from ..arguments import dtype_name
-from ..batching import batch_first
-from ..operator_kernels import below_autograd, check_memory, is_recorded, needs_unfused
-from ..operators import define, library
+from ..batching import batch_first, register_rule
+from ..operator_kernels import below_autograd, check_memory, is_recorded, needs_unfused, savable
+from ..operators import define
 from . import arguments, unfused
 from . import tensors as direct
 
@@ -95,7 +95,11 @@ def _forward_autograd(operator: Any, keys: Any, args: Sequence[Any]) -> Any:
         if request.check:  # a call with no columns does nothing else
             below_autograd(operator, keys, (x.new_empty((x.shape[0], 0)), *args[1:]))
         return unfused.forward(x, offsets, request, dtype)
-    return record(x, offsets, (request, compute, None)) if is_recorded({"x": x}) else compute(None)
+    return (
+        record(*savable((x, offsets)), (request, compute, None))
+        if is_recorded({"x": x})
+        else compute(None)
+    )
 
 
 def _backward_autograd(operator: Any, keys: Any, args: Sequence[Any]) -> Any:
@@ -135,4 +139,4 @@ operator_kernels.register(
     _backward_autograd,
 )
 for _operator, _offsets_at in ((gelu_segment_reduce, 1), (gelu_segment_reduce_backward, 2)):
-    torch.library.register_vmap(_operator, _batched(_operator, _offsets_at), lib=library)
+    register_rule(_operator, _batched(_operator, _offsets_at))

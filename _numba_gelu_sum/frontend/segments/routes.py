@@ -20,6 +20,8 @@ def traced(x: Any, offsets: Any, request: SegmentRequest, dtype: Any) -> Any:
         return torch.compiler.disable(eager)(x, offsets, request, dtype)
     arguments.check_tensors(x, offsets)
     dtype = result_dtype(x, request.mean, dtype)
+    if tensors.exporting_to_onnx():
+        return unfused.plain_expression(x, offsets, request, dtype)
     if tensors.has_kernels(x):
         return operators.gelu_segment_reduce(x, offsets, *request, dtype)
     if request.check:
@@ -47,6 +49,8 @@ def eager(x: Any, offsets: Any, request: SegmentRequest, dtype: Any) -> Any:
         call = plan_forward(question, x, offsets, request, result_dtype(x, request.mean, dtype))
     plan, addresses = call
     if plan.requires_grad and is_grad_enabled():
+        if plan.has_inference:  # autograd cannot save that as it is
+            return traced(x, offsets, request, dtype)
         return operators.record(x, offsets, (request, plan.run, addresses))
     return plan.run(addresses)
 

@@ -16,16 +16,22 @@ def forward(x: Tensor, offsets: Tensor, request: SegmentRequest, dtype: torch.dt
     terms = gelu(torch.where(inside, biased(x, None), 0), request.form).double()
     if x.dtype == torch.float64:
         terms, groups = _in_blocks(terms, groups, offsets.shape[0] + 1)
-    return _results(terms, groups, offsets, request).to(dtype).contiguous()
+    return (
+        _results(_add_at(groups, terms, offsets.shape[0] + 1), offsets, request)
+        .to(dtype)
+        .contiguous()
+    )
 
 
 def plain_expression(
     x: Tensor, offsets: Tensor, request: SegmentRequest, dtype: torch.dtype
 ) -> Tensor:
-    """For a device that has no kernels of ours, and perhaps no float64."""
+    """For export, and for a device that has no kernels of ours and perhaps no float64."""
     groups, inside = _groups(x, offsets)
     terms = F.gelu(torch.where(inside, biased(x, None), 0), approximate=request.form)
-    return _results(terms, groups, offsets, request).to(dtype)
+    sums = terms.new_zeros((offsets.shape[0] + 1, *x.shape[1:]))
+    sums = sums.scatter_add(0, _as_rows(groups, x).expand_as(x), terms)
+    return _results(sums, offsets, request).to(dtype)
 
 
 def backward(incoming: Tensor, x: Tensor, offsets: Tensor, request: SegmentRequest) -> Tensor:
@@ -39,8 +45,9 @@ def backward(incoming: Tensor, x: Tensor, offsets: Tensor, request: SegmentReque
 
 def _groups(x: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
     """For each row, one more than its segment, and whether that is a real one."""
-    rows = torch.arange(x.shape[0], device=x.device)
-    groups = torch.searchsorted(offsets.long().contiguous(), rows, right=True)
+    starts = offsets.long().clamp(0, x.shape[0])  # counted, since ONNX has no `searchsorted`
+    counts = starts.new_zeros(x.shape[0] + 1).scatter_add(0, starts, torch.ones_like(starts))
+    groups = counts.cumsum(0)[:-1]
     return groups, _as_rows((groups > 0) & (groups < offsets.shape[0]), x)
 
 
@@ -56,16 +63,11 @@ def _in_blocks(terms: Tensor, groups: Tensor, most: int) -> tuple[Tensor, Tensor
     return terms, groups
 
 
-def _results(terms: Tensor, groups: Tensor, offsets: Tensor, request: SegmentRequest) -> Tensor:
-    sums, lengths = (
-        _add_at(groups, terms, offsets.shape[0] + 1)[1:-1],
-        _as_rows(offsets.diff(), terms),
-    )
-    return (
-        torch.where(lengths > 0, sums / lengths.clamp(min=1), request.empty)
-        if request.mean
-        else sums
-    )
+def _results(sums: Tensor, offsets: Tensor, request: SegmentRequest) -> Tensor:
+    if not request.mean:
+        return sums[1:-1]
+    lengths = _as_rows(offsets[1:] - offsets[:-1], sums)
+    return torch.where(lengths > 0, sums[1:-1] / lengths.clamp(min=1), request.empty)
 
 
 def _add_at(positions: Tensor, terms: Tensor, length: int) -> Tensor:
