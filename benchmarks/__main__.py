@@ -112,7 +112,7 @@ def run_case(case: Case, device: str, copy_rate: float, with_compile: bool) -> d
         else:
             check_peer(case, name, next(pieces))
         del pieces  # it holds the outcome, which may be as large as x
-    if device == "cpu" and not case.backward:
+    if device == "cpu" and not case.backward and case.group != "random":
         calls["sum"] = prepared(lambda x: x.sum(case.dim))  # what reading x takes
     # A small call's time is the host's, which is far noisier than the GPU's.
     results = timing.measure(calls, device, rounds=101 if case.group == "small" else 7)
@@ -208,7 +208,7 @@ def main() -> None:
         for threads in reversed(thread_counts):
             torch.set_num_threads(threads)
             if not options.groups or "weighted" in options.groups:
-                for row in weighted.measure(device, copy_rate, with_compile):
+                for row in weighted.measure(device, options.seed, copy_rate, with_compile):
                     report.setdefault("weighted", []).append(row | {"threads": threads})
                     print(summary(row | {"group": "weighted"}, device), flush=True)
             if not options.groups or "segments" in options.groups:

@@ -1,5 +1,6 @@
 """What is measured."""
 
+import itertools
 import math
 import random
 from typing import NamedTuple
@@ -138,20 +139,23 @@ def random_dense_cases(seed: int, number: int) -> list[Case]:
     """From a thousand elements to eight million; a third each in bfloat16 and with backward."""
     generator, cases = random.Random(seed), []
     for i in range(number):
-        shape, dim = _random_job(generator, 2 ** generator.uniform(10, 23))
+        shape, dim = random_job(generator, 2 ** generator.uniform(10, 23))
         dtype, backward = "bfloat16" if i % 3 == 1 else "float32", i % 3 == 2
         cases.append(Case("random", shape, dim, dtype, backward=backward, compiled_peers=False))
     return cases
 
 
 def random_cases(seed: int, number: int) -> list[Case]:
-    """Random shapes, axes and layouts: half from 1 KB up, half from 256 MB up."""
+    """Random shapes, axes and layouts: half from 1 KB up, half from 256 MB up.
+
+    A third have a backward pass. Only the large ones are also compiled.
+    """
     generator, cases = random.Random(seed), []
     for i in range(number):
         dtype = ("float32", "bfloat16", "float32", "float16")[i // 2 % 4]
         least = 2 ** generator.uniform(28 if i % 2 else 10, 30 if i % 2 else 28)
         elements = least / getattr(torch, dtype).itemsize
-        shape, dim = _random_job(generator, elements)
+        shape, dim = random_job(generator, elements)
         layouts = [
             "contiguous",
             "contiguous",
@@ -161,21 +165,30 @@ def random_cases(seed: int, number: int) -> list[Case]:
             "channels-last",
         ]
         layout = generator.choice(layouts[: min(len(shape) + 3, 6)])
-        cases.append(Case("random", shape, dim, dtype, layout, compiled_peers=False))
+        options = {"backward": i % 3 == 2, "compiled_peers": i % 2 == 1}
+        cases.append(Case("random", shape, dim, dtype, layout, "none", **options))
     return cases
 
 
-def _random_job(
+def _next_prime(least: int) -> int:
+    candidates = itertools.count(least)
+    return next(n for n in candidates if all(n % k for k in range(2, math.isqrt(n) + 1)))
+
+
+def random_job(
     generator: random.Random, elements: float
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """A shape of about that many elements, and the axes to reduce."""
     rank = generator.choice([1, 2, 2, 3, 3, 3, 4, 4])
     weights = [generator.uniform(0.15, 1) for _ in range(rank)]
     shape = [max(2, round(elements ** (weight / sum(weights)))) for weight in weights]
-    if generator.random() < 0.5:  # most real sizes are round
+    kind = generator.choice(["round", "round", "any", "prime"])  # as most real sizes are
+    if kind == "round":
         shape = [size if size < 8 else size // 8 * 8 for size in shape]
     longest = shape.index(max(shape))
     shape[longest] = 1
     shape[longest] = math.ceil(elements / math.prod(shape) / 8) * 8 + generator.choice([0, 0, 1])
+    if kind == "prime":
+        shape = [_next_prime(size) for size in shape]
     dim = tuple(sorted(generator.sample(range(rank), generator.randint(1, max(1, rank - 1)))))
     return tuple(shape), dim

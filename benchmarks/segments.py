@@ -21,7 +21,7 @@ class Segments(NamedTuple):
     lengths: str
     width: int
     elements: int  # of a float32 x; a half one has as many bytes
-    compiled_peer: bool = False
+    all_peers: bool = False  # or only eager `index_add`, which is also all without compiling
 
     def draw_lengths(self, rows: int) -> Tensor:
         """About that many rows in all."""
@@ -75,12 +75,11 @@ def run_case(
         "checked": lambda x: gelu_segment_sum(x, offsets),
         "eager": index_add,
     }
-    if case.compiled_peer:
+    if case.all_peers and with_compile:
         functions["segment_reduce"] = lambda x: torch.segment_reduce(
             F.gelu(x), "sum", offsets=offsets, unsafe=True
         )
-        if with_compile:
-            functions["compile"] = timing.compiled_peers(index_add, device)["compile"]
+        functions |= timing.compiled_peers(index_add, device)
 
     def call(function: Callable[[Tensor], Tensor]) -> Tensor:
         return torch.autograd.grad(function(x), x, incoming)[0] if backward else function(x)

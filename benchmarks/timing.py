@@ -19,7 +19,7 @@ def measure(
 ) -> dict[str, dict[str, float]]:
     """Median microseconds a call: `wall`, and on a GPU also `host` and `device`."""
     on_gpu = device == "cuda"
-    budget = 0.005 if on_gpu else 0.02
+    budget = 0.005 if on_gpu else 0.01
     repeats = {}
     for name, call in calls.items():
         once = min(_wall(call, 1, on_gpu)[1] for _ in range(3))

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import random
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from _numba_gelu_sum import reference
 from numba_gelu_sum import gelu_mean, gelu_sum
 
 from . import timing
-from .cases import CPU_MEDIUM, Case
+from .cases import CPU_MEDIUM, Case, random_job
 
 Operands = dict[str, Tensor]
 
@@ -51,11 +52,27 @@ CPU_CASES = [  # each mask varies along the first axis and the reduced ones
 ]
 
 
-def measure(device: str, copy_rate: float, with_compile: bool) -> Iterator[dict[str, Any]]:
+def random_cases(seed: int, number: int) -> Iterator[tuple[str, Weighted, bool]]:
+    """(dtype, case, backward) from 256 MB up, with an operand that varies along some axes."""
+    generator = random.Random(seed)
+    for i in range(number):
+        dtype, kind = ("float32", "bfloat16")[i % 2], ("mask", "weights", "bias")[i % 3]
+        elements = 2 ** generator.uniform(28, 29) / getattr(torch, dtype).itemsize
+        shape, dim = random_job(generator, elements)
+        varying = generator.sample(range(len(shape)), generator.randint(1, max(1, len(shape) - 1)))
+        operand_shape = tuple(size if d in varying else 1 for d, size in enumerate(shape))
+        yield dtype, Weighted(shape, dim, kind, operand_shape), i % 4 > 1
+
+
+def measure(
+    device: str, seed: int, copy_rate: float, with_compile: bool
+) -> Iterator[dict[str, Any]]:
     on_gpu = itertools.product(("float32", "bfloat16"), CASES, (False, True))
     on_cpu = itertools.product(["float32"], CPU_CASES, [False])
     for dtype, case, backward in on_gpu if device == "cuda" else on_cpu:
         yield run_case(case, dtype, backward, device, copy_rate, with_compile)
+    for dtype, case, backward in random_cases(seed, 12) if device == "cuda" else ():
+        yield run_case(case, dtype, backward, device, copy_rate, with_compile) | {"random": True}
 
 
 def run_case(

@@ -125,7 +125,7 @@ def test_segment_kernels_load_wide_and_stay_in_float32_registers(dtype, capabili
     for planned in backend.launches:
         text = compiled(planned, capability)
         assert "ld.global.nc.v4.b32" in text
-        assert not re.search(r"\.f64|\b(ld|st)\.local|\batom\.|\bred\.", text)
+        assert not re.search(r"\.f64|\b(ld|st)\.local|\s(atom|red)\.", text)
 
 
 @pytest.mark.parametrize("capability", [(9, 0), thorough((7, 5))], ids=str)

@@ -29,15 +29,24 @@ def standalone_module(variant: Variant) -> Any:
     for function in module.functions:
         if not function.is_declaration and function.name != _ENTRY:
             function.linkage = "internal"
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_ipsccp_pass()
-    passes.add_simplify_cfg_pass()
-    passes.add_global_dead_code_eliminate_pass()
-    passes.run(
-        module,
-        llvm.create_pass_builder(processor.target_machine(), llvm.create_pipeline_tuning_options()),
-    )
+    _drop_dead_code(module)
     return module
+
+
+def _drop_dead_code(module: Any) -> None:
+    passes = llvm.create_new_module_pass_manager()
+    if hasattr(passes, "add_ipsccp_pass"):
+        passes.add_ipsccp_pass()
+        passes.add_simplify_cfg_pass()
+        passes.add_global_dead_code_eliminate_pass()
+        tuning = llvm.create_pipeline_tuning_options()
+        passes.run(module, llvm.create_pass_builder(processor.target_machine(), tuning))
+    else:  # before llvmlite 0.45, only LLVM's older manager has these
+        passes = llvm.create_module_pass_manager()
+        passes.add_ipsccp_pass()
+        passes.add_cfg_simplification_pass()
+        passes.add_global_dce_pass()
+        passes.run(module)
 
 
 def _link(variant: Variant) -> tuple[int, object]:
