@@ -209,12 +209,12 @@ def main() -> None:
             torch.set_num_threads(threads)
             if not options.groups or "weighted" in options.groups:
                 for row in weighted.measure(device, options.seed, copy_rate, with_compile):
-                    report.setdefault("weighted", []).append(row | {"threads": threads})
-                    print(summary(row | {"group": "weighted"}, device), flush=True)
+                    report["cases"].append(row | {"threads": threads})
+                    print(summary(row, device), flush=True)
             if not options.groups or "segments" in options.groups:
                 compiled = with_compile and threads == thread_counts[-1]
                 for row in segments.measure(device, copy_rate, compiled):
-                    report.setdefault("segments", []).append(row | {"threads": threads})
+                    report["cases"].append(row | {"threads": threads})
                     print(segments.summary(row), flush=True)
             for case in tqdm(cases, unit="case", mininterval=1):
                 # Compiling takes most of the run, so fewer threads get it only for the plain cases.

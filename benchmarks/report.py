@@ -3,13 +3,14 @@
 import json
 import re
 import statistics
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parent.parent
 PAGES = ("README.md", "docs/performance.md")
 Row = dict[str, Any]
+_KINDS = {"mask": "a mask", "weights": "weights", "bias": "a bias"}
 _BLOCK = re.compile(r"(<!-- generated: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -68,18 +69,6 @@ def against_floor(run: Row, group: str) -> str:
     return table([*header, "float16: ours"], map(cells, *columns))
 
 
-def ours_alone(run: Row) -> str:
-    columns = [
-        select(run, "forward", dtype=dtype) + select(run, "training", dtype=dtype)
-        for dtype in ("float32", "bfloat16", "float16")
-    ]
-    rows = (
-        [job(rows[0]) + " with backward" * rows[0]["backward"], *(f"{ratio(r):.2f}" for r in rows)]
-        for rows in zip(*columns, strict=True)
-    )
-    return machine(run) + "\n" + table(["Shape", "float32", "bfloat16", "float16"], rows)
-
-
 def small(run: Row, clocks: tuple[str, ...]) -> str:
     cases = [row for row in select(run, "small") if row.get("threads") in (None, run["threads"])]
     names = [name for name in ("ours", "compile", "eager") if name in cases[0]["results"]]
@@ -109,7 +98,7 @@ def routes(run: Row) -> str:
 
 def weighted(run: Row, backward: bool) -> str:
     kinds = {"mask": "mask, a tenth False", "lengths": "mask, uniform lengths"}
-    names = [n for n in ("ours", "compile", "eager") if n in run["weighted"][0]["results"]]
+    names = "ours", "compile", "eager"
 
     def cells(single: Row, brain: Row) -> list[str]:
         operand = f"{tuple(single['operand_shape'])} {kinds.get(single['kind'], single['kind'])}"
@@ -117,8 +106,7 @@ def weighted(run: Row, backward: bool) -> str:
         return [f"{job(single)}; {operand}", *ratios]
 
     columns = (
-        [row for row in run["weighted"] if (row["dtype"], row["backward"]) == (dtype, backward)]
-        for dtype in ("float32", "bfloat16")
+        select(run, "weighted", dtype=dtype, backward=backward) for dtype in ("float32", "bfloat16")
     )
     header = [f"{t}: {n}" if n == "ours" else n for t in ("float32", "bfloat16") for n in names]
     return table(["Forward and backward" if backward else "Forward", *header], map(cells, *columns))
@@ -142,8 +130,15 @@ def beside_eager(*rows: Row) -> list[str]:
 
 def awkward(run: Row) -> str:
     columns = (select(run, "awkward", dtype=dtype) for dtype in ("float32", "bfloat16"))
-    rows = ([job(pair[0]), *beside_eager(*pair)] for pair in zip(*columns, strict=True))
-    return table(["Shape", "float32: ours", "eager", "bfloat16: ours", "eager"], rows)
+    rows = (
+        [
+            job(pair[0]) + ", with backward" * pair[0]["backward"],
+            *(f"{ratio(row, name):.2f}" for row in pair for name in ("ours", "compile", "eager")),
+        ]
+        for pair in zip(*columns, strict=True)
+    )
+    header = ["Shape", "float32: ours", "compile", "eager", "bfloat16: ours", "compile", "eager"]
+    return table(header, rows)
 
 
 def forms(run: Row) -> str:
@@ -153,31 +148,93 @@ def forms(run: Row) -> str:
 
 
 def sweep(run: Row) -> str:
-    rows = select(run, "random")
-    lines = []
-    for clock in ("device", "wall"):
-        gains = [speedup(row, "eager", clock) for row in rows]
-        least, typical = min(gains), statistics.geometric_mean(gains)
-        label = f"Speed-up over eager, {clock} time"
-        lines.append([label, f"{typical:.2f}", f"{least:.2f}", job(rows[gains.index(least)])])
-    for name, wanted in (("float32", True), ("half", False)):
-        large = [r for r in rows if r["x_bytes"] >= 1 << 28 and (r["dtype"] == "float32") == wanted]
-        worst, typical = max(large, key=ratio), statistics.geometric_mean(map(ratio, large))
-        label = f"Multiple of the floor from 256 MB up, {name}"
-        lines.append([label, f"{typical:.2f}", f"{ratio(worst):.2f}", job(worst)])
-    return table([f"{len(rows)} random cases", "geometric mean", "worst", "at"], lines)
+    dense, weighted = select(run, "random"), select(run, "random weighted")
+    large = [row for row in dense if row["x_bytes"] >= 1 << 28]
+
+    def line(label: str, rows: list[Row], figure: Callable[[Row], float], pick: Any) -> list[str]:
+        worst, figures = pick(rows, key=figure), [*map(figure, rows)]
+        middles = statistics.geometric_mean(figures), statistics.median(figures)
+        cells = (f"{number:.2f}" for number in (*middles, figure(worst)))
+        return [f"{label} ({len(rows)} cases)", *cells, full_job(worst)]
+
+    def gain(peer: str, clock: str) -> Callable[[Row], float]:
+        return lambda row: speedup(row, peer, clock)
+
+    lines = [
+        line("Speed-up over eager, device time", dense, gain("eager", "device"), min),
+        line("Speed-up over eager, wall time", dense, gain("eager", "wall"), min),
+    ]
+    for kind, rows in (("Large", large), ("Large and weighted", weighted)):
+        for name, single in (("float32", True), ("half", False)):
+            own = [row for row in rows if (row["dtype"] == "float32") == single]
+            lines.append(line(f"{kind}, {name}: multiple of the floor", own, ratio, max))
+            label = f"{kind}, {name}: speed-up over compile"
+            lines.append(line(label, own, gain("compile", "device"), min))
+    return table(["Random cases", "geometric mean", "median", "worst", "at"], lines)
 
 
-def cpu_job(row: Row) -> str:
-    extras = " with a mask" * ("kind" in row) + " with backward" * row["backward"]
+def segments_job(row: Row) -> str:
+    return f"{row['lengths']}; {row['width']} wide"
+
+
+def segments(run: Row, backward: bool) -> str:
+    def cells(row: Row) -> list[str]:
+        others = [ratio(row, n) for n in ("compile", "segment_reduce") if n in row["results"]]
+        best = f"{min(others):.2f}" if others else ""
+        return [f"{ratio(row):.2f}", f"{ratio(row, 'eager'):.2f}", best]
+
+    columns = (
+        [row for row in select(run, "segments", dtype=dtype, backward=backward) if row["floor"] > 1]
+        for dtype in ("float32", "bfloat16")
+    )
+    rows = ([segments_job(a), *cells(a), *cells(b)] for a, b in zip(*columns, strict=True))
+    header = [n for t in ("float32", "bfloat16") for n in (f"{t}: ours", "`index_add`", "others")]
+    return table(["Forward and backward" if backward else "Forward", *header], rows)
+
+
+def small_segments(run: Row) -> str:
+    rows = (
+        [
+            f"({row['rows']}, {row['width']}) float32" + ", with backward" * row["backward"],
+            *(f"{time(row, name, 'wall'):.1f}" for name in ("ours", "checked", "eager")),
+        ]
+        for row in select(run, "segments", dtype="float32")
+        if row["floor"] <= 1
+    )
+    return table(["Wall time, µs a call", "ours", "with `check=True`", "`index_add`"], rows)
+
+
+def cpu_segments(run: Row) -> str:
+    counts = sorted({row["threads"] for row in run["cases"]})
+    columns = [
+        select(run, "segments", threads=count, backward=backward)
+        for backward in (False, True)
+        for count in counts
+    ]
+    rows = (
+        [
+            f"{segments_job(line[0])}; {line[0]['rows']:,} rows",
+            *(f"{speedup(row, 'eager', 'wall'):.2f}" for row in line),
+        ]
+        for line in zip(*columns, strict=True)
+    )
+    first, *more = map(str, counts)
+    header = [f"Forward: {first} thread(s)", *more, f"With backward: {first}", *more]
+    return table(["Speed-up over `index_add`, float32", *header], rows)
+
+
+def full_job(row: Row) -> str:
+    extras = (f" with {_KINDS[row['kind']]}" if "kind" in row else "") + " with backward" * row[
+        "backward"
+    ]
     return f"{job(row)}, {row['dtype']}{extras}"
 
 
 def cpu(run: Row) -> str:
     by_job: dict[str, dict[int, Row]] = {}
-    for row in run["cases"] + run["weighted"]:
-        if row.get("group") not in ("small", "random"):
-            by_job.setdefault(cpu_job(row), {})[row["threads"]] = row
+    for row in run["cases"]:
+        if row["group"] not in ("small", "random", "segments"):
+            by_job.setdefault(full_job(row), {})[row["threads"]] = row
     counts = sorted({row["threads"] for row in run["cases"]})
 
     def cells(name: str, rows: dict[int, Row]) -> list[str]:
@@ -200,7 +257,7 @@ def cpu_sweep(run: Row) -> str:
         rows = select(run, "random", threads=count)
         gains = [speedup(row, "eager", "wall") for row in rows]
         least, typical = min(gains), statistics.geometric_mean(gains)
-        worst = cpu_job(rows[gains.index(least)])
+        worst = full_job(rows[gains.index(least)])
         lines.append([f"{count} thread(s)", f"{typical:.2f}", f"{least:.2f}", worst])
     title = f"Speed-up over eager, {len(rows)} random dense cases"
     return table([title, "geometric mean", "worst", "at"], lines)
@@ -229,10 +286,13 @@ def headline(gpu: Row, host: Row) -> str:
         for dtype in ("float32", "bfloat16"):
             rows.append([f"{label}, {dtype}", *gains(select(gpu, group, dtype=dtype), "device")])
     for dtype in ("float32", "bfloat16"):
-        masked = [row for row in gpu["weighted"] if row["dtype"] == dtype and row["backward"]]
+        masked = select(gpu, "weighted", dtype=dtype, backward=True)
         rows.append(
             [f"With a mask, weights or a bias, and backward, {dtype}", *gains(masked, "device")]
         )
+    for dtype in ("float32", "bfloat16"):
+        in_segments = select(gpu, "segments", dtype=dtype, backward=True, all_peers=True)
+        rows.append([f"Segments, with backward, {dtype}", *gains(in_segments, "device")])
     plain = {"dtype": "float32", "backward": False, "threads": host["threads"]}
     on_cpu = select(host, "medium", **plain) + select(host, "forward", **plain)
     on_cpu = [row for row in on_cpu if row["x_bytes"] >= 1 << 20]
@@ -242,7 +302,7 @@ def headline(gpu: Row, host: Row) -> str:
 
 
 def rendered(page: str) -> str:
-    gpu, other, host = load("gpu"), load("other-gpu"), load("cpu")
+    gpu, host = load("gpu"), load("cpu")
     blocks = {
         "headline": headline(gpu, host),
         "gpu": machine(gpu),
@@ -255,16 +315,8 @@ def rendered(page: str) -> str:
         "forms": forms(gpu),
         "awkward": awkward(gpu),
         "sweep": sweep(gpu),
-        "other-gpu": "\n".join(
-            [
-                ours_alone(other),
-                weighted(other, False),
-                weighted(other, True),
-                small(other, ("wall",)),
-                routes(other),
-                sweep(other),
-            ]
-        ),
+        "segments": f"{segments(gpu, False)}\n{segments(gpu, True)}\n{small_segments(gpu)}",
+        "cpu-segments": cpu_segments(host),
         "cpu": f"{machine(host)}\n{small(host, ('wall',))}\n{routes(host)}",
         "cpu-cases": f"{cpu(host)}\n{cpu_sweep(host)}",
         "start": start(gpu, host),

@@ -72,7 +72,9 @@ def measure(
     for dtype, case, backward in on_gpu if device == "cuda" else on_cpu:
         yield run_case(case, dtype, backward, device, copy_rate, with_compile)
     for dtype, case, backward in random_cases(seed, 12) if device == "cuda" else ():
-        yield run_case(case, dtype, backward, device, copy_rate, with_compile) | {"random": True}
+        yield run_case(case, dtype, backward, device, copy_rate, with_compile) | {
+            "group": "random weighted"
+        }
 
 
 def run_case(
@@ -103,6 +105,7 @@ def run_case(
     _check(case, x, operands, incoming, calls)
     times = timing.measure(calls, device)
     return {
+        "group": "weighted",
         **case._asdict(),
         "dtype": dtype,
         "backward": backward,

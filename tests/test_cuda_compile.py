@@ -2,6 +2,8 @@
 
 import re
 
+import numba
+import numpy as np
 import pytest
 import torch
 from cases import (
@@ -19,11 +21,13 @@ from cases import (
 import numba_gelu_sum
 from _numba_gelu_sum.core import passes, segments
 from _numba_gelu_sum.cuda import plan
+from _numba_gelu_sum.numerics.arithmetic import bitcast
 
 pytest.importorskip("numba_cuda", reason="needs numba-cuda")
 from _numba_gelu_sum.cuda.runtime import compiler, launch, toolkit
 
-FIRST_OF_EACH = list({case.family: case for case in reversed(FAMILIES)}.values())
+STEPPED = next(case for case in FAMILIES if case.step > 1)  # strided at any size and in any dtype
+FIRST_OF_EACH = list({case.family: case for case in [*reversed(FAMILIES), STEPPED]}.values())
 
 
 def backward_launch(dtype):
@@ -156,3 +160,12 @@ def test_ptx_that_is_too_new_for_the_linker_is_explained():
     _, nvvm, linker = toolkit.require()
     with pytest.raises(RuntimeError, match=rf"(?s)nvJitLink {linker} .*{nvvm}.*99\.0.*Upgrade"):
         compiler.assemble(re.sub(r"\.version \S+", ".version 99.0", text), (9, 0))
+
+
+def test_both_devices_can_compile_a_shared_helper_in_turn():
+    def on_the_cpu():
+        return numba.njit(lambda bits: bitcast(bits))(np.int32(0x40000000))
+
+    assert on_the_cpu() == 2
+    ptx_of(gpu_plan((64, 4096), 0, "bfloat16")[1][0], (8, 6))
+    assert on_the_cpu() == 2

@@ -8,7 +8,7 @@ import pytest
 
 import numba_gelu_sum
 from benchmarks import __main__ as benchmark
-from benchmarks import cases, report, routes, weighted
+from benchmarks import cases, report, routes, segments, weighted
 
 ROOT = Path(__file__).parent.parent
 PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted(ROOT.glob("docs/*.md")))]
@@ -64,6 +64,15 @@ def test_the_benchmarks_of_routes_and_weights(device, monkeypatch):
     )
     with pytest.raises(ArithmeticError):
         weighted.run_case(case, "float32", False, device, 1e9, False)
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_the_benchmark_of_segments(device, backward, monkeypatch):
+    arguments = segments.Segments("20 to 40", 8, 4000), "float32", backward, device, 1e9, False
+    assert set(segments.run_case(*arguments)["results"]) == {"ours", "checked", "eager"}
+    monkeypatch.setattr(segments, "gelu_segment_sum", numba_gelu_sum.gelu_segment_mean)
+    with pytest.raises(ArithmeticError):
+        segments.run_case(*arguments)
 
 
 def test_the_notebook_runs_without_a_gpu(monkeypatch):

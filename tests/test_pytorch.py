@@ -276,7 +276,7 @@ def test_meta_and_fake_tensors(a):
 
 
 def test_other_devices_get_the_plain_expression(monkeypatch):
-    monkeypatch.setattr(routes, "has_kernels", lambda x: False)
+    monkeypatch.setattr(routes.tensors, "has_kernels", lambda x: False)
     x = torch.randn(3, 4)
     request, dtype = arguments.check_tensor_call({"x": x}, 1, True, True, "tanh", None)
     wanted = F.gelu(x, approximate="tanh").mean(1, True)

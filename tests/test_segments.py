@@ -209,6 +209,15 @@ def test_other_gpu_arrays(library):
 
 
 @pytest.mark.gpu
+def test_an_input_so_large_that_its_last_shares_are_short():
+    lengths = (4 / (1 - torch.rand(20_000))).clamp(max=40_000).long().tolist()
+    offsets = offsets_of([*lengths, 300_000, *lengths[:500]], "cuda")
+    x = torch.empty(offsets[-1], 128, device="cuda").random_(8, 16)
+    wanted = torch.segment_reduce(x, "sum", offsets=offsets)
+    assert torch.equal(gelu_segment_sum(x, offsets), wanted)
+
+
+@pytest.mark.gpu
 def test_more_rows_than_32_bits_count():
     rows = (1 << 31) + 1000
     x = torch.zeros(rows, dtype=torch.bfloat16, device="cuda")

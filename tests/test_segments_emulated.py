@@ -44,6 +44,14 @@ def test_every_row_is_added_once(lengths, width, dtype):
     assert torch.equal(result, torch.stack([r.float().sum(0) for r in x[5:-7].split(lengths)]))
 
 
+def test_shares_that_get_shorter(monkeypatch):
+    monkeypatch.setattr(plan.segments, "_MANY_SHARES", 2)
+    x, lengths = torch.empty(1500, 32).random_(8, 100), [70, 3, 1300, 0, 20, 90, 17]
+    result, (first, _) = emulator.segment_reduce(x, offsets_of(lengths))
+    assert 1 < first.arguments.long_shares < first.arguments.blocks[1].size - 2
+    assert torch.equal(result, torch.stack([rows.sum(0) for rows in x.split(lengths)]))
+
+
 def test_a_row_that_takes_several_blocks():
     x, offsets = torch.randn(60, 132), offsets_of([1, 50, 0, 9])
     result, (first, second) = emulator.segment_reduce(x, offsets, mean=True, empty=7.0)

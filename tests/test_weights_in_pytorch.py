@@ -201,7 +201,7 @@ def test_autocast_ignores_the_operands(device):
 
 
 def test_other_devices_get_a_plain_expression(monkeypatch):
-    monkeypatch.setattr(routes, "has_kernels", lambda x: False)
+    monkeypatch.setattr(routes.tensors, "has_kernels", lambda x: False)
     x, weight, bias = inputs("cpu")
     wanted = plain_mean(x, weight, bias)
     x[1:, 0] = torch.nan

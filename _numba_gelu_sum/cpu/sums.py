@@ -10,6 +10,8 @@ from .intrinsics import as_written, on_integers, pointer_to
 from .plan import FOLD_LANES
 from .vectors import add, add_neighbours, only, store
 
+_WIDE_LANES = 32
+
 
 def carrier(arithmetic: Arithmetic) -> Function:
     """carry_all(totals, recent, length) moves all that fits from each recent sum to its total."""
@@ -44,18 +46,32 @@ def folder(real: Any) -> Function:
     """fold(source, target, groups, length, width) wraps each group round `width` lanes."""
     size, load = np.dtype(real).itemsize, vectors.loader(real, FOLD_LANES)
     vector_bytes = FOLD_LANES * size
+    wrap_narrow, wrap_wide = _wrapper(real, FOLD_LANES), _wrapper(real, _WIDE_LANES)
 
     def fold(source: Any, target: Any, groups: Any, length: Any, width: Any) -> None:
         as_written()
-        end, row_bytes = target + groups * width * size, width * size
         if length == 2:
-            while target < end:
-                store(target, add_neighbours(load(source), load(source + vector_bytes)))
-                source, target = source + 2 * vector_bytes, target + vector_bytes
-            return
+            for result in range(target, target + groups * size, vector_bytes):
+                store(result, add_neighbours(load(source), load(source + vector_bytes)))
+                source += 2 * vector_bytes
+        elif width >= _WIDE_LANES:
+            wrap_wide(source, target, groups, length, width)
+        else:
+            wrap_narrow(source, target, groups, length, width)
+
+    return on_integers(fold)
+
+
+def _wrapper(real: Any, lanes: int) -> Function:
+    """A fold that takes `lanes` columns at a time. Their number changes no sum."""
+    size, load = np.dtype(real).itemsize, vectors.loader(real, lanes)
+
+    def wrap(source: Any, target: Any, groups: Any, length: Any, width: Any) -> None:
+        as_written()
+        end, row_bytes = target + groups * width * size, width * size
         last_row = (length - 1) // width * width  # it may be short
         # A vector may overrun into the next group's results, so the columns go from the right.
-        for column in range((width - 1) // FOLD_LANES * FOLD_LANES, -1, -FOLD_LANES):
+        for column in range((width - 1) // lanes * lanes, -1, -lanes):
             group, result = source + column * size, target + column * size
             while result < end:
                 row = group + last_row * size
@@ -66,4 +82,4 @@ def folder(real: Any) -> Function:
                 store(result, total)
                 group, result = group + length * size, result + row_bytes
 
-    return on_integers(fold)
+    return on_integers(wrap)

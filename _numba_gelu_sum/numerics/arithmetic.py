@@ -26,12 +26,12 @@ CPU_OPTIONS: dict[str, Any] = {"fastmath": {"contract"}, "error_model": "numpy",
 def bitcast(typing: Any, value: Any) -> Any:
     """A float as the integer with the same bits, or the reverse."""
     family = "int" if isinstance(value, types.Float) else "float"
-    result = getattr(types, f"{family}{value.bitwidth}")
+    return getattr(types, f"{family}{value.bitwidth}")(value), _emit_bitcast
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.bitcast(args[0], context.get_value_type(result))
 
-    return result(value), generate
+def _emit_bitcast(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    """One function for both devices: older Numba looks only for the one that it was given last."""
+    return builder.bitcast(args[0], context.get_value_type(signature.return_type))
 
 
 class Arithmetic:

@@ -22,7 +22,9 @@ from .launches import (
 FILLS = 8  # cells of the result that one thread looks at
 RECORD_BYTES = 32  # that say which segment crosses a seam
 THREADS, _SEAM_THREADS = 128, 256  # in a block, at most
-_MOST_WIDTH = 8
+TAPER = 4  # how much shorter the last shares are, so that the GPU does not idle behind long ones
+_SHORT_PART = 0.25  # of the rows, that lies in those
+_MANY_SHARES = 256
 _SMALL_WALK = 16  # rows that take less time than a second pass
 _RESIDENT = 1024  # threads that a multiprocessor holds at these kernels' register use
 _WALK = 64  # rows, over which a walker's first search hardly shows
@@ -46,8 +48,9 @@ class Forward(NamedTuple):
     entries: Index
     rows: Index
     slots: Index
-    walk: Index
-    share_rows: Index
+    long_shares: Index  # the first so many are `TAPER` times as long as the short ones
+    short_walk: Index
+    short_rows: Index  # in a short share
     mean: Index
 
 
@@ -83,6 +86,7 @@ class _Grid(NamedTuple):
     walkers: int  # blockDim.y
     walk: int
     shares: int
+    long_shares: int = 0
 
     def blocks(self) -> tuple[Axis, Axis]:
         return Axis(self.chunks, (0, self.across)), Axis(self.shares, (1, 0))
@@ -100,9 +104,11 @@ def cell_width(width: int, dtype: str) -> int:
 
 
 def _forward(job: Segmented, multiprocessors: int) -> tuple[Launch, ...]:
-    width, sums = min(_width(job, X), _MOST_WIDTH), accumulator(job.term.dtype)
+    width, sums = _width(job, X), accumulator(job.term.dtype)
     most_shares = 1 + scratch_room(job) // (seam_bytes(job) + RECORD_BYTES)
     grid = _grid(job, width, multiprocessors, _WALK, most_shares)
+    if min(grid.shares, most_shares) >= _MANY_SHARES and grid.walk >= _WALK:
+        grid = _tapered(grid, job.rows, most_shares)
     seams, threads = max(grid.shares - 1, 0), grid.across * grid.walkers
     scratch = (
         Operand("sums", PARTIALS, sums, offset=seams * RECORD_BYTES),
@@ -121,14 +127,8 @@ def _forward(job: Segmented, multiprocessors: int) -> tuple[Launch, ...]:
         Forward(
             *(job.steps[X], job.steps[OUT], job.steps[OFFSETS], seam_bytes(job) // 2, job.empty),
             *(grid.blocks(), columns, cells, walking, count(cells)),
-            *(
-                job.segments + 1,
-                job.rows,
-                grid.slots,
-                grid.walk,
-                grid.walk * grid.walkers,
-                job.mean,
-            ),
+            *(job.segments + 1, job.rows, grid.slots),
+            *(grid.long_shares, grid.walk, grid.walk * grid.walkers, job.mean),
         ),
         seams * (seam_bytes(job) + RECORD_BYTES),
     )
@@ -207,6 +207,15 @@ def _grid(job: Segmented, width: int, multiprocessors: int, walk: int, most_shar
         walkers = 1 << walkers.bit_length() - 1  # so that they can take turns
     walk = max(walk, ceil_div(rows, most_shares * walkers))
     return _Grid(slots, across, chunks, walkers, walk, ceil_div(job.rows, walkers * walk))
+
+
+def _tapered(grid: _Grid, rows: int, most_shares: int) -> _Grid:
+    least = rows * (_SHORT_PART + (1 - _SHORT_PART) / TAPER) / (most_shares * grid.walkers)
+    walk = math.ceil(max(grid.walk / TAPER, least) / _DEPTH) * _DEPTH
+    if_all_short = ceil_div(rows, walk * grid.walkers)
+    long_shares = int(if_all_short * (1 - _SHORT_PART) / TAPER)
+    shares = if_all_short - (TAPER - 1) * long_shares
+    return grid._replace(walk=walk, shares=shares, long_shares=long_shares)
 
 
 def _variant(job: Segmented, family: str, width: int, most: int, axes: tuple[Axis, ...]) -> Variant:

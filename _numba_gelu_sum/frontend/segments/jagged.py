@@ -24,13 +24,13 @@ def reduce(
     if x.layout != torch.jagged:
         raise TypeError("x must be dense or have layout torch.jagged, got a strided nested tensor")
     if len(arrays) > 1:
-        raise TypeError("a jagged x takes no out, weight or bias")
+        raise TypeError("x must be dense to go with out, weight or bias, got a jagged tensor")
     if x.lengths() is not None:
-        raise TypeError("a jagged x must have no gaps between its items: call x.contiguous()")
+        raise TypeError("x must have no gaps, got a jagged tensor with some: use x.contiguous()")
     ragged = torch_internals.ragged_axis(x)
     if arguments.request(x.dim(), dim, keepdim, mean, form).dims != (ragged,):
         raise TypeError(
-            f"a jagged x can only be reduced over its ragged axis, {ragged}, got {dim!r}"
+            f"x is jagged, so dim must be its ragged axis, {ragged}, got {dim!r}"
         )
     request = SegmentRequest(mean, form, False, math.nan if mean else 0.0)
     result = route(x.values().movedim(ragged - 1, 0), x.offsets(), request, dtype)

@@ -16,7 +16,7 @@ from ....core.jobs import OFFSETS, OUT, X
 from ....core.operands import ITEMSIZE, accumulator
 from ....numerics.arithmetic import Function
 from ...plan import Variant
-from ...plan.segments import RECORD_BYTES, THREADS
+from ...plan.segments import RECORD_BYTES, TAPER, THREADS
 from .. import blocks, intrinsics
 from . import parts
 from .fill import filler
@@ -42,6 +42,15 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
     store_two, shared_memory = intrinsics.storer("float64", 2), intrinsics.shared_memory()
     read_shared, write_shared = blocks.shared_sums(arithmetic)
     index_type = getattr(np, f"int{variant.index_bits}")
+
+    @jit
+    def start_of(share: Any, plan: Any) -> Any:
+        return index((share + (TAPER - 1) * min(index(share), plan.long_shares)) * plan.short_rows)
+
+    @jit
+    def share_of(row: Any, plan: Any) -> Any:
+        if_all_short = index(row // plan.short_rows)
+        return max(if_all_short // TAPER, if_all_short - (TAPER - 1) * plan.long_shares)
 
     @jit
     def piece_at(walker: Any, j: Any) -> Any:
@@ -72,8 +81,8 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
     def put(sums: Any, current: Any, thread: Any) -> None:
         """Write the sums of all that this block has of a segment."""
         (addresses, plan, slot, share, _), start, end = thread, current[_START], current[_END]
-        share_start = index(share * plan.share_rows)
-        if start < share_start or end > index(share_start + plan.share_rows):
+        share_start = start_of(share, plan)
+        if start < share_start or end > start_of(share + 1, plan):
             side = 2 * share - (start < share_start)
             write_sums(addresses[_SUMS] + side * plan.sums_step + slot * width * size, sums, 0)
         else:
@@ -128,18 +137,18 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
         words[0], words[1] = current[_SEGMENT], current[_END] - current[_START]
         words[2] = words[3] = share
         if is_real(current, plan):
-            words[2] = index(current[_START] // plan.share_rows)
-            words[3] = index(index(current[_END] - 1) // plan.share_rows)
+            words[2] = share_of(current[_START], plan)
+            words[3] = share_of(index(current[_END] - 1), plan)
         store_two(addresses[_RECORDS] + share * RECORD_BYTES, words, 0)
         store_two(addresses[_RECORDS] + share * RECORD_BYTES + RECORD_BYTES // 2, words, 2)
 
     @jit
-    def add_later_pieces(sums: Any, row: Any, end: Any, plan: Any) -> None:
+    def add_later_pieces(sums: Any, row: Any, end: Any, walk_rows: Any) -> None:
         walker, rest = cuda.threadIdx.y, cuda.local.array(width, real)
         for j in range(width):
             rest[j] = real(0)
         while row < end:
-            row, walker = index(row + plan.walk), int32(walker + 1)
+            row, walker = index(row + walk_rows), int32(walker + 1)
             for j in range(width):
                 sums[j], rest[j] = carry(sums[j], rest[j] + read_shared(piece_at(walker, j)))
 
@@ -149,16 +158,15 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
             return
         share, slot = locate(index(cuda.blockIdx.x), plan.blocks)
         share, slot = index(share), index(slot + cuda.threadIdx.x)
-        share_end = min(index((share + 1) * plan.share_rows), plan.rows)
-        first = index(share * plan.share_rows + cuda.threadIdx.y * plan.walk)
-        stop, thread = (
-            min(index(first + plan.walk), share_end),
-            (addresses, plan, slot, share, first),
-        )
+        walk_rows = index(plan.short_walk * (TAPER if share < plan.long_shares else 1))
+        first = index(start_of(share, plan) + cuda.threadIdx.y * walk_rows)
+        share_end = min(start_of(share + 1, plan), plan.rows)
+        stop = min(index(first + walk_rows), share_end)
+        thread = addresses, plan, slot, share, first
         offsets = addresses[OFFSETS], plan.offsets_step, plan.entries, plan.rows
         sums, current = cuda.local.array(width, real), cuda.local.array(4, index_type)
 
-        current[_SEGMENT], current[_END] = skip(offsets, index(share * plan.share_rows))
+        current[_SEGMENT], current[_END] = skip(offsets, start_of(share, plan))
         owns_last = False
         if first < stop and slot < plan.slots:
             enter(first, sums, current, offsets)
@@ -168,7 +176,7 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
                 record(current, thread)
         cuda.syncthreads()
         if owns_last:
-            add_later_pieces(sums, stop, min(current[_END], share_end), plan)
+            add_later_pieces(sums, stop, min(current[_END], share_end), walk_rows)
             put(sums, current, thread)
 
     return gelu_segment_sum
