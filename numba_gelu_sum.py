@@ -27,7 +27,7 @@ from _numba_gelu_sum.frontend.segments import arguments as _segment_arguments
 from _numba_gelu_sum.frontend.segments import routes as _segment_routes
 from _numba_gelu_sum.frontend.torch_internals import never_traced
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "GeluMean",
     "GeluSum",

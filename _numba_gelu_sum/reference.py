@@ -40,10 +40,8 @@ def sum_error(
 ) -> float:
     """The worst error of `result` as a fraction of the bound: it is right up to 1."""
     z, size, w = _operands(x, weight, bias)
-    exact, size = (
-        _sum(_masked(w, gelu(z, approximate)), dim, x.dtype),
-        (w.abs() * size).sum(dim, True),
-    )
+    exact = _sum(_masked(w, gelu(z, approximate)), dim, x.dtype)
+    size = (w.abs() * size).sum(dim, True)
     total = _sum(w.expand(x.shape), dim, x.dtype) if mean else w.new_ones(())
     return _error(
         result.reshape(exact.shape), exact / total, TOLERANCE[x.dtype] * size / total.abs()

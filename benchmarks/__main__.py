@@ -1,6 +1,7 @@
 """Time numba_gelu_sum beside eager PyTorch and torch.compile, and write the figures as JSON."""
 
 import argparse
+import functools
 import itertools
 import json
 import os
@@ -20,23 +21,36 @@ from tqdm import tqdm
 
 from _numba_gelu_sum import reference
 from _numba_gelu_sum.core.operands import ceil_div
+from _numba_gelu_sum.numerics.coefficients import FITS
 from numba_gelu_sum import explain, gelu_sum
 
-from . import routes, segments, timing, weighted
+from . import examples, routes, segments, timing, weighted
 from .cases import Case, cpu_cases, gpu_cases
 
 Piece = tuple[Tensor, ...]
 _ROTATED_BYTES = 256 << 20  # several times any cache
 _CHECKED_ELEMENTS = 1 << 26  # at once: the float64 reference is large
+_AUTOTUNED = "small", "forward", "training"  # for every group, it would double the run
 _FIRST_CALL = """
 import time, torch
 x = torch.randn({shape}, device="{device}")
 x.sum().item()
 start = time.perf_counter()
+from _numba_gelu_sum.numerics.coefficients import FITS
 from numba_gelu_sum import gelu_sum
 gelu_sum(x).cpu()
 print(time.perf_counter() - start)
 """
+
+
+def fitted_gelu(x: Tensor) -> Tensor:
+    """Our formula for half inputs, to tell its share of the gain from the kernel's."""
+    clamp, lowest_first, _ = FITS["none", "half"]
+    t = x.float().abs().clamp(max=clamp)
+    power = torch.full_like(t, lowest_first[-1])
+    for coefficient in lowest_first[-2::-1]:
+        power = power * t + coefficient
+    return x.float().relu() - t * torch.exp2(power)
 
 
 def contenders(
@@ -50,7 +64,10 @@ def contenders(
     functions: dict[str, Callable[[Tensor], Tensor]]
     functions = {"ours": lambda x: gelu_sum(x, dim, approximate=form), "eager": eager}
     if with_compile and case.compiled_peers:
-        functions |= timing.compiled_peers(eager, device)
+        functions |= timing.compiled_peers(eager, device, case.group in _AUTOTUNED)
+        if (device, case.group, case.dtype) == ("cuda", "forward", "bfloat16"):
+            fitted = timing.compiled_peers(lambda x: fitted_gelu(x).sum(dim).to(x.dtype), device)
+            functions["polynomial"] = fitted["compile"]
     return functions
 
 
@@ -90,6 +107,12 @@ def check_ours(case: Case, pieces: Iterator[Piece]) -> None:
             raise ArithmeticError(f"our result is {error:.3g} times the bound for {case}")
 
 
+def _step(
+    function: Callable[[Tensor], Tensor], x: Tensor, incoming: Tensor, backward: bool
+) -> Tensor:
+    return torch.autograd.grad(function(x), x, incoming)[0] if backward else function(x)
+
+
 def run_case(case: Case, device: str, copy_rate: float, with_compile: bool) -> dict[str, Any]:
     copies = min(ceil_div(_ROTATED_BYTES, case.x_bytes), 64) if device == "cuda" else 1
     inputs = [case.tensor(device) for _ in range(copies)]
@@ -97,14 +120,12 @@ def run_case(case: Case, device: str, copy_rate: float, with_compile: bool) -> d
 
     def prepared(function: Callable[[Tensor], Tensor]) -> Callable[[], Tensor]:
         rotation = itertools.cycle(inputs)
+        if case.backward:
+            return lambda: _step(function, next(rotation), incoming, True)
+        return lambda: function(next(rotation))
 
-        def train() -> Tensor:
-            x = next(rotation)
-            return torch.autograd.grad(function(x), x, incoming)[0]
-
-        return train if case.backward else lambda: function(next(rotation))
-
-    calls = {name: prepared(f) for name, f in contenders(case, device, with_compile).items()}
+    functions = contenders(case, device, with_compile)
+    calls: dict[str, Any] = {name: prepared(function) for name, function in functions.items()}
     for name, call in calls.items():
         pieces = in_pieces(case, inputs[0], incoming, call().contiguous())
         if name == "ours":
@@ -114,8 +135,12 @@ def run_case(case: Case, device: str, copy_rate: float, with_compile: bool) -> d
         del pieces  # it holds the outcome, which may be as large as x
     if device == "cpu" and not case.backward and case.group != "random":
         calls["sum"] = prepared(lambda x: x.sum(case.dim))  # what reading x takes
+    if device == "cuda" and case.group == "small":
+        fresh = case.tensor(device)  # autograd ties a leaf to the stream of its first use
+        step = functools.partial(_step, functions["eager"], fresh, incoming, case.backward)
+        calls["CUDA graph"] = timing.as_graph(step)
     # A small call's time is the host's, which is far noisier than the GPU's.
-    results = timing.measure(calls, device, rounds=101 if case.group == "small" else 7)
+    results = timing.measure(calls, device, rounds=41 if case.group == "small" else 7)
     if device == "cuda":
         outcome_bytes = case.result_bytes + case.backward * case.x_bytes
         for name, call in calls.items():
@@ -174,8 +199,8 @@ def main() -> None:
     parser.add_argument(
         "--groups",
         nargs="+",
-        help="small routes forward training weighted segments medium forms awkward random "
-        "scaling start",
+        help="small routes examples forward training weighted segments medium forms awkward random "
+        "start",
     )
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     parser.add_argument(
@@ -205,6 +230,14 @@ def main() -> None:
             for row in routes.measure(device, options.seed, with_compile):
                 report["routes"].append(row)
                 print("{route}: ours {ours:.1f}  eager {eager:.1f} us".format(**row), flush=True)
+        if (
+            device == "cuda"
+            and with_compile
+            and (not options.groups or "examples" in options.groups)
+        ):
+            for dtype, name in itertools.product(("bfloat16", "float32"), examples.NAMES):
+                report["cases"].append(examples.run(name, dtype))
+                print(report["cases"][-1], flush=True)
         for threads in reversed(thread_counts):
             torch.set_num_threads(threads)
             if not options.groups or "weighted" in options.groups:

@@ -130,7 +130,6 @@ def cpu_cases(seed: int) -> list[Case]:
         *(Case("forward", s, d, t) for t in _BOTH for s, d in _CPU_LARGE),
         *(Case("training", s, d, backward=True) for s, d in _CPU_LARGE),
         *(Case("forms", *CPU_MEDIUM[3], t, compiled_peers=False) for t in ("float16", "float64")),
-        Case("scaling", (640, 512, 1024), (0,), compiled_peers=False),
         *random_dense_cases(seed, 60),
     ]
 

@@ -1,6 +1,7 @@
 """Small calls by each way of reaching a kernel, beside the code that they replace."""
 
 import contextlib
+import functools
 import importlib
 import importlib.util
 import itertools
@@ -12,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from numba_gelu_sum import gelu_mean, gelu_sum
+from numba_gelu_sum import gelu_mean, gelu_segment_sum, gelu_sum
 
 from . import timing
 
@@ -27,6 +28,7 @@ def measure(device: str, seed: int, with_compile: bool) -> Iterator[dict[str, An
             _check(route, calls)
             times = timing.measure(calls, device, _ROUNDS, device_time=False)
         yield {"route": route, **{name: round(row["wall"], 2) for name, row in times.items()}}
+    yield {"route": "one more call in a training step of fifty", **_in_a_long_step(device)}
 
 
 def _routes(device: str, seed: int, with_compile: bool) -> Iterator[tuple[str, Calls, Any]]:
@@ -64,6 +66,15 @@ def _routes(device: str, seed: int, with_compile: bool) -> Iterator[tuple[str, C
     }
     yield "a masked mean", masked, plainly
 
+    rows, offsets = torch.randn(300, 64, device=device), torch.arange(0, 301, 30, device=device)
+    index = torch.arange(300, device=device) // 30
+    for check in (False, True):
+        in_segments: Calls = {
+            "ours": functools.partial(gelu_segment_sum, rows, offsets, check=check),
+            "eager": lambda: rows.new_zeros(10, 64).index_add_(0, index, F.gelu(rows)),
+        }
+        yield f"segments of (300, 64), `check={check}`", in_segments, plainly
+
     into: Calls = {
         "ours": lambda: gelu_sum(x, out=out),
         "eager": lambda: torch.sum(F.gelu(x), 0, out=out),
@@ -84,6 +95,26 @@ def _routes(device: str, seed: int, with_compile: bool) -> Iterator[tuple[str, C
         plain = torch.compile(lambda x: F.gelu(x).sum(0), dynamic=False)
         compiled: Calls = {"ours": lambda: fused(x), "eager": lambda: plain(x)}
         yield "both inside `torch.compile`", compiled, plainly
+
+
+def _in_a_long_step(device: str) -> dict[str, float]:
+    """A model wakes autograd's thread only once, however many calls it makes."""
+    xs = [torch.randn(4, 14, 40, device=device, requires_grad=True) for _ in range(50)]
+    incoming = torch.randn(14, 40, device=device)
+
+    def step(function: Callable[[Tensor], Tensor], length: int) -> object:
+        return torch.autograd.grad([*map(function, xs[:length])], xs[:length], [incoming] * length)
+
+    functions: dict[str, Any] = {"ours": gelu_sum, "eager": lambda x: F.gelu(x).sum(0)}
+    calls = {
+        f"{name} {length}": functools.partial(step, function, length)
+        for name, function in functions.items()
+        for length in (1, 50)
+    }
+    times = timing.measure(calls, device, _ROUNDS, device_time=False)
+    return {
+        n: round((times[f"{n} 50"]["wall"] - times[f"{n} 1"]["wall"]) / 49, 2) for n in functions
+    }
 
 
 def _over(batches: Callable[[], Iterator[Tensor]]) -> Calls:

@@ -72,7 +72,6 @@ def run_case(
 
     functions: dict[str, Callable[[Tensor], Tensor]] = {
         "ours": lambda x: gelu_segment_sum(x, offsets, check=False),
-        "checked": lambda x: gelu_segment_sum(x, offsets),
         "eager": index_add,
     }
     if case.all_peers and with_compile:
@@ -86,8 +85,7 @@ def run_case(
 
     calls = {name: functools.partial(call, function) for name, function in functions.items()}
     _check(calls, x, offsets, incoming if backward else None)
-    waiting = {"checked": calls.pop("checked")}  # it cannot be queued ahead
-    times = timing.measure(calls, device, rounds=5) | timing.measure(waiting, device, 5, False)
+    times = timing.measure(calls, device)
     least_bytes = (x.nbytes + incoming.nbytes) * (1 + backward) + x.nbytes * backward
     return {
         "group": "segments",

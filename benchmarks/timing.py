@@ -5,12 +5,14 @@ import itertools
 import platform
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Mapping
 
 import torch
 
 Call = Callable[[], object]
 _MOST_CALLS = 200  # a GPU's queue holds about a thousand launches before the host must wait
+_SLEEPS = 1, 3, 9  # as multiples of what should be enough
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
@@ -26,7 +28,10 @@ def measure(
         repeats[name] = max(3, min(_MOST_CALLS, int(budget / once)))
 
     samples: dict[str, list[dict[str, float]]] = {name: [] for name in calls}
-    for _, (name, call) in itertools.product(range(rounds), calls.items()):
+    names = list(calls)
+    for turn, place in itertools.product(range(rounds), range(len(names))):
+        name = names[(turn + place) % len(names)]  # each round starts with another
+        call = calls[name]
         host, wall = _wall(call, repeats[name], on_gpu)
         sample = {"wall": wall}
         if on_gpu and device_time:
@@ -39,13 +44,23 @@ def measure(
 
 
 def compiled_peers(
-    eager: Callable[..., torch.Tensor], device: str
+    eager: Callable[..., torch.Tensor], device: str, autotuned: bool = False
 ) -> dict[str, Callable[..., torch.Tensor]]:
-    torch.compiler.reset()
+    torch.compiler.reset()  # compiling is lazy, so this forgets only earlier cases
     modes: dict[str, str | None] = {"compile": None}
-    if device == "cuda":  # on a CPU only matrix products are tuned
+    if autotuned and device == "cuda":  # on a CPU only matrix products are tuned
         modes["autotune"] = "max-autotune-no-cudagraphs"
     return {name: torch.compile(eager, mode=mode, dynamic=False) for name, mode in modes.items()}
+
+
+def as_graph(call: Call) -> Call:
+    """The replay of a CUDA graph of the call."""
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        call()
+    side.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=side):
+        call()
+    return graph.replay
 
 
 def keep_freed_memory() -> bool:
@@ -88,10 +103,16 @@ def _wall(call: Call, repeats: int, on_gpu: bool) -> tuple[float, float]:
 def _device(call: Call, repeats: int, host: float) -> float:
     """Seconds a call on the GPU alone, which is kept busy while the host queues the calls."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda._sleep(int(3e9 * (repeats * host + 1e-4)))
-    start.record()
-    for _ in range(repeats):
-        call()
-    end.record()
-    end.synchronize()
+    for margin in _SLEEPS:
+        torch.cuda._sleep(int(3e9 * margin * (repeats * host + 1e-4)))
+        start.record()
+        for _ in range(repeats):
+            call()
+        end.record()
+        woke_early = start.query()
+        end.synchronize()
+        if not woke_early:
+            break
+    else:
+        warnings.warn("a call waits for the GPU, so its device time has gaps", stacklevel=2)
     return start.elapsed_time(end) / 1e3 / repeats

@@ -94,7 +94,7 @@ def run_case(
         "eager": eager,
     }
     if with_compile:
-        functions |= timing.compiled_peers(eager, device)
+        functions |= timing.compiled_peers(eager, device, autotuned=case in CASES)
 
     def call(function: Callable[..., Tensor]) -> Operands:
         result = function(x, **operands)

@@ -56,7 +56,7 @@ def test_the_benchmarks_of_routes_and_weights(device, monkeypatch):
     monkeypatch.setattr(routes, "_ROUNDS", 1)
     monkeypatch.setattr(routes, "_ROTATED", 10)
     rows = list(routes.measure(device, 0, with_compile=False))
-    assert len(rows) >= 7 and all(row["ours"] > 0 for row in rows)
+    assert len(rows) >= 10 and all(row["ours"] > 0 for row in rows[:-1])  # the last is a difference
     case = weighted.Weighted((5, 6, 8), (1,), "weights", (5, 6, 1))
     assert weighted.run_case(case, "float32", True, device, 1e9, False)["results"]["ours"]["wall"]
     monkeypatch.setattr(
@@ -69,7 +69,7 @@ def test_the_benchmarks_of_routes_and_weights(device, monkeypatch):
 @pytest.mark.parametrize("backward", [False, True])
 def test_the_benchmark_of_segments(device, backward, monkeypatch):
     arguments = segments.Segments("20 to 40", 8, 4000), "float32", backward, device, 1e9, False
-    assert set(segments.run_case(*arguments)["results"]) == {"ours", "checked", "eager"}
+    assert set(segments.run_case(*arguments)["results"]) == {"ours", "eager"}
     monkeypatch.setattr(segments, "gelu_segment_sum", numba_gelu_sum.gelu_segment_mean)
     with pytest.raises(ArithmeticError):
         segments.run_case(*arguments)

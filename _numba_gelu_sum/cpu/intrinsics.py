@@ -11,6 +11,16 @@ from numba.extending import intrinsic
 from ..numerics.arithmetic import CPU_OPTIONS, Function
 
 
+def as_pointer(builder: Any, address: Any, kind: Any) -> Any:
+    """The LLVM pointer of this type at an integer address.
+
+    Numba inlines a function after LLVM has prepared it for machine code, which may have turned
+    `base + offset` into a pointer at `offset`. Were that 0, LLVM would drop the code as invalid.
+    """
+    set.add(builder.function.attributes, "null_pointer_is_valid")  # llvmlite does not list it
+    return builder.inttoptr(address, kind)
+
+
 def pointer_to(element: Any) -> Function:
     """address -> a pointer that can be indexed."""
     return _from_address(types.CPointer(numba.from_dtype(element)))
@@ -25,7 +35,7 @@ def _from_address(result: Any) -> Function:
     @intrinsic
     def at(typing: Any, address: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            return builder.inttoptr(args[0], context.get_value_type(result))
+            return as_pointer(builder, args[0], context.get_value_type(result))
 
         return result(types.int64), generate
 

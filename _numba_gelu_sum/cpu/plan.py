@@ -1,4 +1,4 @@
-"""How the CPU kernels walk an array. Pure, and blind to the thread count, so bits repeat.
+"""How the CPU kernels walk an array. No plan depends on the thread count, so no result does.
 
 A reduction works on a *tile* at a time: x's innermost axes, as many as fit in `LANES` running
 sums. The outermost of them is cut into *pieces*. If it is kept, each piece is a task of its own,

@@ -43,13 +43,8 @@ def _area(task: Any, plan: Any) -> Any:
     """A task's share, first row, end, first column and number of columns."""
     share, chunk = divmod(task, plan.chunks)
     first, column = share * plan.share, chunk * LANES
-    return (
-        share,
-        first,
-        min(first + plan.share, plan.rows),
-        column,
-        min(LANES, plan.columns - column),
-    )
+    stop, width = min(first + plan.share, plan.rows), min(LANES, plan.columns - column)
+    return share, first, stop, column, width
 
 
 @_jit
@@ -92,11 +87,9 @@ def forward(variant: Variant) -> Function:
         plan, x_layout = _plan_at(call), call + _TABLE
         offsets, out_layout = _offsets_of(plan, call), x_layout + (1 + plan.rank) * PAIR_BYTES
         x, out, place = words_at(call)[X], words_at(call)[OUT], stack_memory(ADDRESS_BYTES)
-        terms, recent, results = (
-            stack_memory(BUFFER_BYTES),
-            stack_memory(BUFFER_BYTES),
-            stack_memory(BUFFER_BYTES),
-        )
+        terms = stack_memory(BUFFER_BYTES)
+        recent = stack_memory(BUFFER_BYTES)
+        results = stack_memory(BUFFER_BYTES)
         x_buffer, out_buffer = stack_memory(BUFFER_BYTES), stack_memory(BUFFER_BYTES)
         mark_empty(x_buffer)
         position = waiting = 0  # of the results that are kept, so as to be written together
@@ -129,10 +122,8 @@ def forward(variant: Variant) -> Function:
                     # The first few rows go straight to the totals, and the rest by way of `recent`.
                     done, since_carry = row - begun, (row - begun) % CARRY_EVERY
                     rows = min(limit - row, stretch_end - row, CARRY_EVERY - since_carry)
-                    target, fresh = (
-                        totals if done < CARRY_EVERY else recent,
-                        done in (0, CARRY_EVERY),
-                    )
+                    target = totals if done < CARRY_EVERY else recent
+                    fresh = done in (0, CARRY_EVERY)
                     add_rows(target, terms + (row - stretch) * width * size, rows, width, fresh)
                     row += rows
                     if done >= CARRY_EVERY and (since_carry + rows == CARRY_EVERY or row == limit):
@@ -163,11 +154,9 @@ def seams(variant: Variant) -> Function:
     def kernel(task: Any, end_task: Any, call: Any) -> None:
         plan, place = _plan_at(call), stack_memory(ADDRESS_BYTES)
         offsets, out_layout = _offsets_of(plan, call), call + _TABLE + (1 + plan.rank) * PAIR_BYTES
-        totals, recent, buffer = (
-            stack_memory(BUFFER_BYTES),
-            stack_memory(BUFFER_BYTES),
-            stack_memory(BUFFER_BYTES),
-        )
+        totals = stack_memory(BUFFER_BYTES)
+        recent = stack_memory(BUFFER_BYTES)
+        buffer = stack_memory(BUFFER_BYTES)
         words_at(place)[X], total, rest = totals, reals_at(totals), reals_at(recent)
         for one in range(task, end_task):
             share, first, stop, column, width = _area(one, plan)

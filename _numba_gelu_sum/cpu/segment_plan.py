@@ -1,4 +1,4 @@
-"""The tasks of a job on segments. Pure, and blind to the thread count, so bits repeat.
+"""The tasks of a job on segments. No plan depends on the thread count, so no result does.
 
 x is cut into *shares* of rows, and very wide rows into *chunks* of columns. A task is one of each.
 A *seam* lies between two shares. The pieces of a segment that crosses one go to the scratch, which
@@ -37,57 +37,66 @@ class Arguments(NamedTuple):
 
 
 def plan(job: Segmented) -> tuple[Launch, ...]:
-    columns, backward = count(job.columns), job.term.function == "slope"
-    x, out, offsets = job.operands[: OFFSETS + 1]
-    elements = (job.rows + job.segments * (not backward)) * columns
-    wanted = max(
-        min(elements // _SMALL_TASK, _FEW_TASKS), min(elements // _LARGE_TASK, _MOST_TASKS)
-    )
-    chunks, most_shares = ceil_div(columns, LANES), 1 + scratch_room(job) // seam_bytes(job)
-    shares = ceil_div(wanted, chunks) if elements >= LEAST_SHARED else 1
-    share = max(ceil_div(job.rows, min(shares, most_shares)), _LEAST_ROWS)
-    seams = max(ceil_div(job.rows, share) - 1, 0)
+    x, out, sums = job.operands[X].dtype, job.operands[OUT].dtype, accumulator(job.term.dtype)
+    if job.term.function == "slope":
+        roles = ("x", x), ("out", out), ("weight", sums), ("incoming", job.operands[INCOMING].dtype)
+        write = Variant("write", job.term, roles)  # it computes its own terms
+        return (_launch(job, "segments backward", (write, write)),)
 
-    def flat(k: int, rows: int, step: int) -> tuple[Axis, ...]:
-        return merge(
-            [*[(size, (strides[k],)) for size, strides in job.columns], (rows, (step,))], 1
-        )
-
-    arrays = [(x, flat(X, job.rows, job.steps[X]))]
-    arrays += [(out, flat(OUT, job.rows if backward else job.segments, job.steps[OUT]))]
-    if backward:  # each of its rows is repeated for all those of a segment
-        arrays += [(job.operands[INCOMING], flat(INCOMING, job.rows, 0))]
-    rows = layouts(*zip(*arrays, strict=True))
-    arguments = Arguments(
-        *(0, 0, len(rows[X]) - 1, job.steps[OFFSETS], ITEMSIZE[offsets.dtype], job.segments + 1),
-        *(job.rows, columns, chunks, share, shares * chunks, job.mean, job.empty),
-        job.steps[INCOMING] if backward else 0,
-    )
-    sums, table = accumulator(x.dtype), [pair for layout in rows for pair in layout]
-    out_bytes = (job.rows if backward else job.segments) * columns * ITEMSIZE[out.dtype]
-    if backward:
-        roles = (
-            ("x", x.dtype),
-            ("out", out.dtype),
-            ("weight", sums),
-            ("incoming", arrays[2][0].dtype),
-        )
-        kernel, loops = "segments backward", (Variant("write", job.term, roles),) * 2
-    else:
-        kernel = "segments"
-        loops = (
-            Variant("write", job.term, (("x", x.dtype), ("out", sums))),
-            Variant("write", identity(sums), (("x", sums), ("out", out.dtype))),
-        )
-    first = Launch(
-        *(Variant(kernel, identity(sums)), loops, job.operands, arguments, table),
-        tasks=shares * chunks,
-        elements=elements,
-        dense_out_bytes=out_bytes,
-    )
-    if backward or not seams:
+    terms = Variant("write", job.term, (("x", x), ("out", sums)))
+    write = Variant("write", identity(sums), (("x", sums), ("out", out)))
+    first = _launch(job, "segments", (terms, write))
+    seams = ceil_div(job.rows, first.arguments.share) - 1
+    if seams < 1:
         return (first,)
     operands = *job.operands, Operand("sums", PARTIALS, sums)
     first = first._replace(operands=operands, partial_bytes=seams * seam_bytes(job))
-    second = first._replace(kernel=Variant("seams", identity(sums)), dense_out_bytes=0)
-    return first, second._replace(tasks=seams * chunks, elements=2 * seams * columns)
+    return first, first._replace(
+        kernel=Variant("seams", identity(sums)),
+        tasks=seams * first.arguments.chunks,
+        elements=2 * seams * first.arguments.columns,
+        dense_out_bytes=0,
+    )
+
+
+def _launch(job: Segmented, kernel: str, loops: tuple[Variant, Variant]) -> Launch:
+    columns, backward = count(job.columns), job.term.function == "slope"
+    elements = (job.rows + (0 if backward else job.segments)) * columns
+    few, many = min(elements // _SMALL_TASK, _FEW_TASKS), min(elements // _LARGE_TASK, _MOST_TASKS)
+    chunks, most_shares = ceil_div(columns, LANES), 1 + scratch_room(job) // seam_bytes(job)
+    shares = ceil_div(max(few, many), chunks) if elements >= LEAST_SHARED else 1
+
+    out_rows = job.rows if backward else job.segments
+    rows = {X: (job.rows, job.steps[X]), OUT: (out_rows, job.steps[OUT])}
+    if backward:  # each of its rows is repeated for all those of a segment
+        rows[INCOMING] = job.rows, 0
+    own = layouts([job.operands[k] for k in rows], [_flat(job, k, *rows[k]) for k in rows])
+    arguments = Arguments(
+        terms=0,
+        write=0,
+        rank=len(own[X]) - 1,
+        offsets_step=job.steps[OFFSETS],
+        offsets_size=ITEMSIZE[job.operands[OFFSETS].dtype],
+        entries=job.segments + 1,
+        rows=job.rows,
+        columns=columns,
+        chunks=chunks,
+        share=max(ceil_div(job.rows, min(shares, most_shares)), _LEAST_ROWS),
+        tasks=shares * chunks,
+        mean=job.mean,
+        empty=job.empty,
+        incoming_step=job.steps[INCOMING] if backward else 0,
+    )
+    return Launch(
+        *(Variant(kernel, identity(job.term.dtype)), loops, job.operands),
+        arguments,
+        [pair for layout in own for pair in layout],
+        tasks=arguments.tasks,
+        elements=elements,
+        dense_out_bytes=out_rows * columns * ITEMSIZE[job.operands[OUT].dtype],
+    )
+
+
+def _flat(job: Segmented, k: int, rows: int, step: int) -> tuple[Axis, ...]:
+    columns = [(size, (strides[k],)) for size, strides in job.columns]
+    return merge([*columns, (rows, (step,))], 1)

@@ -12,6 +12,7 @@ from numba.extending import intrinsic, models, register_model
 
 from ..numerics.arithmetic import Function
 from . import processor
+from .intrinsics import as_pointer
 
 _INDEX = ir.IntType(32)
 
@@ -101,7 +102,7 @@ def computer(lane: Function, real: Any, element: Any, lanes: int) -> Function:
 @intrinsic
 def store(typing: Any, address: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store(args[1], builder.inttoptr(args[0], args[1].type.as_pointer()), align=1)
+        builder.store(args[1], as_pointer(builder, args[0], args[1].type.as_pointer()), align=1)
 
     return types.void(types.int64, vector), generate
 
@@ -139,7 +140,7 @@ def only(typing: Any, vector: Any, first: Any, end: Any) -> Any:
 
 
 def _load(builder: Any, address: Any, kind: Any) -> Any:
-    return builder.load(builder.inttoptr(address, kind.as_pointer()), align=1)
+    return builder.load(as_pointer(builder, address, kind.as_pointer()), align=1)
 
 
 def _indices(values: range) -> Any:

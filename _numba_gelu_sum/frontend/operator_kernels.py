@@ -36,10 +36,8 @@ def _forward_kernel(
 
 def _backward_kernel(given: Mapping[str, Tensor], options: Any, of: str, pair: bool) -> Any:
     question, (divisor, dim, keepdim, form) = (options, of, pair, *given), options
-    call, request = (
-        tensors.recall(question, (*given.values(),)),
-        Request(dim, keepdim, divisor, form),
-    )
+    call = tensors.recall(question, (*given.values(),))
+    request = Request(dim, keepdim, divisor, form)
     return as_returned(tensors.run_backward(question, call, given, request, of, pair))
 
 

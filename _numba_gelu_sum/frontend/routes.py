@@ -113,9 +113,8 @@ def eager(
         return out
     if plan.requires_grad and is_grad_enabled():
         if plan.has_inference:  # autograd cannot save that as it is
-            return operators.forward(
-                x, weight, bias, plan.request, arguments.result_dtype(x, mean, dtype)
-            )
+            dtype = arguments.result_dtype(x, mean, dtype)
+            return operators.forward(x, weight, bias, plan.request, dtype)
         return record(x, weight, bias, (plan.request, plan.run, addresses))
     return plan.run(addresses)
 

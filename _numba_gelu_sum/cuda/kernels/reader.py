@@ -3,10 +3,10 @@
 For each load of `width` elements of x, an operand is read in the cheapest way that it allows:
 
     wide     its elements are adjacent and aligned: one load, or a few if they are larger than x's
-    shifted  they are adjacent half elements, but not aligned: the aligned words, and `settle`
+    shifted  they are adjacent half elements, not aligned: a load for each word, and then a shift
     repeat   they are all the same element: one load
     pair     it is constant along rows, and a load may run from one into the next: two loads
-    straddle they are adjacent, but for a jump to the next row: a gather with cheaper addresses
+    straddle they are adjacent, but may jump to the next row: a gather with cheaper addresses
     gather   anything else: one load for each
     staged   as wide, from shared memory
 

@@ -17,9 +17,8 @@ def plan(job: Job, multiprocessors: int) -> tuple[Launch, ...]:
         return segments.plan(job, multiprocessors)
     if job.kind == "elementwise":
         large = sweep.is_large(count(job.axes[X]))
-        return (
-            (large and transposing.backward(job, multiprocessors)) or backward.plan(job, large),
-        )
+        turned = large and transposing.backward(job, multiprocessors)
+        return (turned or backward.plan(job, large),)
     family = _family(job)
     if family == "plain":
         return (plain.plan(job),)

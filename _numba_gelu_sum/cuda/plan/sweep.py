@@ -103,9 +103,8 @@ def plan(job: Reduction, family: str, multiprocessors: int) -> tuple[Launch, ...
     if scatters_stores(job):
         job = _in_patches(job, work)
         work = measure(job, family)
-    walk = (walk_large if is_large(count(job.kept) * work.terms) else walk_small)(
-        job, work, multiprocessors
-    )
+    large = is_large(count(job.kept) * work.terms)
+    walk = (walk_large if large else walk_small)(job, work, multiprocessors)
     if walk.parts == 1:
         return (launch(job, work, walk),)
     first, second = split(job, walk.parts)
@@ -266,10 +265,8 @@ def launch(job: Reduction, work: Work, walk: Walk, part_stride: int = 0) -> Laun
     reads: tuple[Read, ...] = ()
     if len(job.operands) > 2:
         along_load = kept + reduced if family in _COLUMNS else reduced + kept
-        reads, kept = (
-            further_reads(job, width, along_load, family in ("columns", "rows")),
-            padded(kept, 2),
-        )
+        reads = further_reads(job, width, along_load, family in ("columns", "rows"))
+        kept = padded(kept, 2)
     if family in _COLUMNS:
         kept = in_units_of(width, kept)
     elif family != "strided":

@@ -21,9 +21,7 @@ class Arguments(NamedTuple):
 
     row_stride: Int64  # in x, and in its gradient
     column_stride: Int64  # in the small array
-    blocks: (
-        Axes  # lead to a patch's first column and row, and to its plane in x and the small array
-    )
+    blocks: Axes  # lead to a patch's first column and row, and to its plane in either array
     reduced: Axes
     last_column: Index  # where the last patch starts: it overlaps the one before
     last_row: Index

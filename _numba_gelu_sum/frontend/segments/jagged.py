@@ -29,9 +29,7 @@ def reduce(
         raise TypeError("x must have no gaps, got a jagged tensor with some: use x.contiguous()")
     ragged = torch_internals.ragged_axis(x)
     if arguments.request(x.dim(), dim, keepdim, mean, form).dims != (ragged,):
-        raise TypeError(
-            f"x is jagged, so dim must be its ragged axis, {ragged}, got {dim!r}"
-        )
+        raise TypeError(f"x is jagged, so dim must be its ragged axis, {ragged}, got {dim!r}")
     request = SegmentRequest(mean, form, False, math.nan if mean else 0.0)
     result = route(x.values().movedim(ragged - 1, 0), x.offsets(), request, dtype)
     return result.unsqueeze(ragged) if keepdim else result

@@ -49,10 +49,9 @@ record = torch_internals.apply(GeluSegmentReduce)
 
 @torch_internals.entry_point
 def _eager_backward(*args: Any) -> Tensor:
-    route = (
-        direct.backward if tensors.can_launch_directly(args[:3]) else gelu_segment_reduce_backward
-    )
-    return route(*args)
+    if tensors.can_launch_directly(args[:3]):
+        return direct.backward(*args)
+    return gelu_segment_reduce_backward(*args)
 
 
 def _forward_arguments(x: Tensor, offsets: Tensor, *options: Any) -> tuple[Any, ...]:
@@ -95,11 +94,9 @@ def _forward_autograd(operator: Any, keys: Any, args: Sequence[Any]) -> Any:
         if request.check:  # a call with no columns does nothing else
             below_autograd(operator, keys, (x.new_empty((x.shape[0], 0)), *args[1:]))
         return unfused.forward(x, offsets, request, dtype)
-    return (
-        record(*savable((x, offsets)), (request, compute, None))
-        if is_recorded({"x": x})
-        else compute(None)
-    )
+    if is_recorded({"x": x}):
+        return record(*savable((x, offsets)), (request, compute, None))
+    return compute(None)
 
 
 def _backward_autograd(operator: Any, keys: Any, args: Sequence[Any]) -> Any:
@@ -116,10 +113,8 @@ def _batched(operator: Any, offsets_at: int) -> Callable[..., tuple[Tensor, int]
     """vmap's rule. A batch that shares its offsets is one more axis of columns."""
 
     def rule(info: Any, batch_dims: Any, *args: Any) -> tuple[Tensor, int]:
-        moved, options = (
-            batch_first(info, batch_dims, args)[: offsets_at + 1],
-            args[offsets_at + 1 :],
-        )
+        moved = batch_first(info, batch_dims, args)[: offsets_at + 1]
+        options = args[offsets_at + 1 :]
         if batch_dims[offsets_at] is not None:
             return torch.stack([operator(*one, *options) for one in zip(*moved, strict=True)]), 0
         arguments.result_shape(moved[offsets_at - 1].shape[1:], args[offsets_at].shape)

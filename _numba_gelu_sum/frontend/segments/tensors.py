@@ -29,20 +29,20 @@ def backward(incoming: Tensor, x: Tensor, offsets: Tensor, mean: bool, form: str
     question, given = ("segments backward", mean, form), (x, offsets, incoming)
     call = tensors.recall(question, given)
     if call is None:
-        request, device = arguments.request(mean, form, False, 0), x.get_device()
         arguments.check_tensors(*given)
     gradient = torch.empty_like(x)
-    if call is None:
-        addresses, views, memory = tensors.describe(
-            {"x": x, "offsets": offsets, "incoming": incoming}
-        )
-        views = {"x": views["x"], "out": interfaces.describe_by_strides(gradient, "out")[1]} | views
-        compiled = segments.backward(backends.backend(device), views, request)
-        call = (
-            tensors.remembered(question, TensorPlan(request, compiled, device), given, memory),
-            addresses,
-        )
-    plan, addresses = call
+    plan, addresses = call or _plan_backward(question, given, gradient, mean, form)
     addresses.insert(OUT, gradient.data_ptr())
     plan.run(addresses)
     return gradient
+
+
+def _plan_backward(
+    question: Hashable, given: tuple[Tensor, ...], gradient: Tensor, mean: bool, form: str
+) -> Call:
+    request, device = arguments.request(mean, form, False, 0), gradient.get_device()
+    named = dict(zip(("x", "offsets", "incoming"), given, strict=True))
+    addresses, views, memory = tensors.describe(named)
+    views = {"x": views["x"], "out": interfaces.describe_by_strides(gradient, "out")[1]} | views
+    plan = TensorPlan(request, segments.backward(backends.backend(device), views, request), device)
+    return tensors.remembered(question, plan, given, memory), addresses

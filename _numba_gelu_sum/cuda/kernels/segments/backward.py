@@ -49,10 +49,8 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
         incoming = addresses[INCOMING] + column[INCOMING]
         incoming_stride = plan.columns[0][FIRST_STRIDE + INCOMING] >> width_log2
 
-        held, words = (
-            cuda.local.array(held_words, np.int32),
-            cuda.local.array(batch_words, np.int32),
-        )
+        held = cuda.local.array(held_words, np.int32)
+        words = cuda.local.array(batch_words, np.int32)
         scale, inside = real(1), False
         while row < stop:
             if row >= end:
@@ -63,9 +61,8 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
                     load_incoming((held, 0, held, 0), where)
                 if plan.mean:
                     scale = real(1) / real(index(end - start))
-            rows = min(
-                index(index(min(end, stop) - row + turns - 1) >> plan.turns_log2), index(depth)
-            )
+            left = index(min(end, stop) - row + turns - 1)
+            rows = min(index(left >> plan.turns_log2), index(depth))
             if inside:
                 load_rows((words, x + row * plan.x_step, turns * plan.x_step, rows))
                 walk = out + row * plan.out_step, turns * plan.out_step, rows

@@ -51,10 +51,8 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
         (first, end), recent = seams, cuda.local.array(width, real)
         for j in range(width):
             recent[j] = real(0)
-        words, before = (
-            cuda.local.array(batch_words, np.int32),
-            cuda.local.array(batch_words, np.int32),
-        )
+        words = cuda.local.array(batch_words, np.int32)
+        before = cuda.local.array(batch_words, np.int32)
         load_rows((before, sums + 2 * first * step, 0, 1 if rank == 0 else 0))
         seam = index(first + rank)
         while seam < end:
@@ -76,9 +74,8 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
         for j in range(width):
             totals[j] = real(0)
         segment, length, begins, ends = own
-        if slot < plan.slots and last >= first + walker == begins < ends <= max(
-            last, begins + depth
-        ):
+        begins_here = first + walker == begins <= last
+        if slot < plan.slots and begins_here and begins < ends <= max(last, begins + depth):
             add_pieces(totals, sums, plan.sums_step, (begins, ends), index(0), index(1))
             write_result(addresses[OUT] + segment * plan.out_step, slot, totals, length, plan.mean)
 
