@@ -19,10 +19,13 @@ def test_a_kernel_needs_nothing_of_numba():
 
 @pytest.mark.parametrize(("features", "lanes"), [("+avx2", 8), ("+avx512f", 16)])
 @pytest.mark.parametrize("kernel", ["reduce", "backward"])
-def test_a_loop_computes_in_whole_registers_alone(kernel, features, lanes, monkeypatch):
+@pytest.mark.parametrize("weight", [(), (("weight", "bool"),)], ids=["dense", "masked"])
+def test_a_loop_computes_in_whole_registers_alone(weight, kernel, features, lanes, monkeypatch):
     triple, name, _ = processor.identity()
     monkeypatch.setattr(processor, "identity", lambda: (triple, name, features))
-    module = compiler.standalone_module(cpu_variant(kernel, "bfloat16"))
+    dense = cpu_variant(kernel, "bfloat16")
+    module = compiler.standalone_module(dense._replace(operands=dense.operands + weight))
+    assert "llvm.masked" not in str(module)  # gathers, which a branch on the weight would bring
     assert all(f.name.startswith("llvm.") for f in module.functions if f.is_declaration)
     widths = set(re.findall(r"fmul contract (<.*?>|float)", str(module)))
     assert widths == {f"<{lanes} x float>"}

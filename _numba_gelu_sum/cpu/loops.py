@@ -16,7 +16,7 @@ from ..numerics import terms
 from ..numerics.arithmetic import WORD, Arithmetic, Function
 from . import processor, vectors
 from .arithmetic import CpuArithmetic
-from .intrinsics import pointer_to, words_at
+from .intrinsics import pointer_to, select, words_at
 from .launches import BLOCK, Variant
 from .vectors import only, store
 
@@ -87,9 +87,15 @@ def _term(variant: Variant) -> Function:
     if variant.kernel == "write" and "incoming" in elements:
         decode = arithmetic.decoder("float64")  # a gradient's scale has the place of the result
         elements["scale"] = arithmetic.jit(lambda place, i: decode(words_at(place)[OUT]))
-    add_term = terms.adder(variant.term, elements, arithmetic)
-    nothing = arithmetic.real(0.0 if "weight" in elements else -0.0)  # adding -0.0 is no work
-    return arithmetic.jit(lambda place, i: add_term(nothing, place, i))
+    add_term, zero = (
+        terms.adder(variant.term, elements, arithmetic, zeros=False),
+        arithmetic.real(0),
+    )
+    if weight := elements.get("weight"):
+        return arithmetic.jit(
+            lambda place, i: select(weight(place, i) != zero, add_term(zero, place, i), zero)
+        )
+    return arithmetic.jit(lambda place, i: add_term(-zero, place, i))  # adding -0.0 is no work
 
 
 @functools.cache
