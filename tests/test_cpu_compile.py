@@ -31,6 +31,13 @@ def test_a_loop_computes_in_whole_registers_alone(weight, kernel, features, lane
     assert widths == {f"<{lanes} x float>"}
 
 
+@pytest.mark.parametrize("kernel", ["reduce", "backward"])
+def test_a_loop_prefetches(kernel):
+    assert "call void @llvm.prefetch" in str(
+        compiler.standalone_module(cpu_variant(kernel, "float32"))
+    )
+
+
 def test_float16_without_the_instruction_that_converts_it(monkeypatch):
     def every_value_and_gradient():
         x = torch.from_numpy(np.arange(1 << 16).astype("u2").view("f2")).requires_grad_()

@@ -10,6 +10,8 @@ from numba.extending import intrinsic
 
 from ..numerics.arithmetic import CPU_OPTIONS, Function
 
+_CACHE_LINE = 64  # bytes
+
 
 def as_pointer(builder: Any, address: Any, kind: Any) -> Any:
     """The LLVM pointer of this type at an integer address.
@@ -82,6 +84,24 @@ def select(typing: Any, condition: Any, chosen: Any, otherwise: Any) -> Any:
         return builder.select(*args)
 
     return chosen(types.boolean, chosen, chosen), generate
+
+
+def prefetcher(size: int) -> Function:
+    """prefetch(address) asks the cache for `size` bytes and does not wait. It never faults."""
+
+    @intrinsic
+    def prefetch(typing: Any, address: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            pointer, flag = ir.IntType(8).as_pointer(), ir.IntType(32)
+            kind = ir.FunctionType(ir.VoidType(), [pointer, flag, flag, flag])
+            hint = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
+            for line in range(0, size, _CACHE_LINE):
+                at = as_pointer(builder, builder.add(args[0], args[0].type(line)), pointer)
+                builder.call(hint, [at, flag(0), flag(3), flag(1)])  # to read, nearest cache, data
+
+        return types.void(types.int64), generate
+
+    return prefetch
 
 
 def on_integers(function: Callable[..., Any]) -> Function:

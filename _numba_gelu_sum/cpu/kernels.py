@@ -21,12 +21,12 @@ from .intrinsics import (
     stack_memory,
     words_at,
 )
-from .launches import BLOCK, LANES, MOST_OPERANDS, Variant, codes
-from .operands import BUFFER_BYTES, fetch, is_zero, mark_empty, put
+from .launches import AHEAD, BLOCK, LANES, MOST_OPERANDS, Variant, codes
+from .operands import BUFFER_BYTES, address, fetch, is_zero, look_ahead, mark_empty, put
 from .plan import BackwardArguments, ReduceArguments
 
 CARRY_EVERY = 16
-ADDRESS_BYTES = 8 * MOST_OPERANDS
+PLACE_BYTES = 8 * (AHEAD + 1)
 
 
 def reader(arguments: Any) -> tuple[Function, int]:
@@ -49,8 +49,8 @@ def reduce(variant: Variant) -> Function:
         reduced = kept + plan.kept_rank * PAIR_BYTES
         each = reduced + plan.reduced_rank * PAIR_BYTES - table  # from operand to operand
         recent, totals = stack_memory(sums_bytes), stack_memory(sums_bytes)
-        buffers, place = stack_memory(plan.operands * BUFFER_BYTES), stack_memory(ADDRESS_BYTES)
-        stretches, corner = words_at(place), words_at(stack_memory(ADDRESS_BYTES))
+        buffers, place = stack_memory(plan.operands * BUFFER_BYTES), stack_memory(PLACE_BYTES)
+        stretches, corner = words_at(place), words_at(stack_memory(PLACE_BYTES))
         for k in range(plan.operands):
             mark_empty(buffers + k * BUFFER_BYTES)
         repeats, divisor = real(plan.repeats), real(plan.divisor)
@@ -68,6 +68,8 @@ def reduce(variant: Variant) -> Function:
             # Terms go to the recent sums, and those now and then to the totals.
             first_step = part * plan.steps // plan.parts
             steps = (part + 1) * plan.steps // plan.parts - first_step
+            next_tile = words_at(call)[X] + offset(tile + joined, kept, plan.kept_rank)
+            next_tile += offset(first_step, reduced, plan.reduced_rank)
             for i in range(lanes + BLOCK):
                 reals_at(recent)[i] = 0
             for i in range(lanes if steps > CARRY_EVERY else 0):
@@ -85,6 +87,8 @@ def reduce(variant: Variant) -> Function:
                         if k == plan.weight and is_zero(stretches[k], layout, length):
                             break
                 else:
+                    next_step = corner[X] + offset(step + 1, reduced, plan.reduced_rank)
+                    look_ahead(place, buffers, next_step if done + 1 < steps else next_tile)
                     call_loop(plan.add, recent, place, length)
 
             results, spare = recent, totals
@@ -117,7 +121,7 @@ def backward(variant: Variant) -> Function:
     def kernel(task: Any, end: Any, call: Any) -> None:
         plan, table = plan_at(call), call + table_offset
         each = (1 + plan.rank) * PAIR_BYTES
-        buffers, place = stack_memory(plan.operands * BUFFER_BYTES), stack_memory(ADDRESS_BYTES)
+        buffers, place = stack_memory(plan.operands * BUFFER_BYTES), stack_memory(PLACE_BYTES)
         stretches, out_layout = words_at(place), table + OUT * each
         stretches[OUT], size = bitcast(plan.scale), pairs_at(out_layout)[0][0]
         for k in range(plan.operands):
@@ -134,6 +138,7 @@ def backward(variant: Variant) -> Function:
                             bytes_at(out)[i] = 0
                         break
             else:
+                look_ahead(place, buffers, address(words_at(call)[X], table, first + length))
                 put(plan.write, place, out, out_layout, buffers + OUT * BUFFER_BYTES, 0, length)
 
     return kernel

@@ -11,6 +11,7 @@ from ..core.operands import ITEMSIZE, Operand, accumulator
 LANES = 2048  # running sums in a tile: they stay in the first-level cache
 BLOCK = 64  # terms that a loop may compute together
 MOST_OPERANDS = 7
+AHEAD = MOST_OPERANDS  # the word after the operands' addresses in a loop's place
 LEAST_SHARED = 1 << 15  # elements that are worth waking other threads for
 
 Pair = tuple[int, int]  # a row of the table, such as an axis's size and stride

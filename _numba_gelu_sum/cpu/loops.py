@@ -3,6 +3,9 @@
 The *place* holds, for each operand, the address of `length` contiguous elements. A loop works in
 whole blocks, and its last overlaps the one before. So below `BLOCK` elements it runs past
 their end, and must be given buffers.
+
+The place also says where x's next stretch lies, which a loop prefetches as it goes. A block has so
+many instructions that the processor would otherwise wait for memory and compute in turns.
 """
 
 import functools
@@ -10,14 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from ..core.jobs import OUT
+from ..core.jobs import OUT, X
 from ..core.operands import ITEMSIZE
 from ..numerics import terms
 from ..numerics.arithmetic import WORD, Arithmetic, Function
 from . import processor, vectors
 from .arithmetic import CpuArithmetic
-from .intrinsics import pointer_to, select, words_at
-from .launches import BLOCK, Variant
+from .intrinsics import pointer_to, prefetcher, select, words_at
+from .launches import AHEAD, BLOCK, Variant
 from .vectors import only, store
 
 # Loops share their helpers, each of which takes a tenth of a second to compile.
@@ -31,15 +34,18 @@ def add(variant: Variant) -> Function:
     term, wide = _term(variant), _wide_lanes(real)
     block, load = vectors.computer(term, real, real, lanes), vectors.loader(real, lanes)
     wide_block, load_wide = vectors.computer(term, real, real, wide), vectors.loader(real, wide)
+    ahead, wide_ahead = _prefetcher(variant, lanes), _prefetcher(variant, wide)
 
     def loop(target: Any, place: Any, length: Any) -> None:
         done, last = 0, max(0, length - lanes)
         while wide > lanes and done + wide <= length:
+            wide_ahead(target, place, length, done)
             many, sums = wide_block(place, done), target + done * size
             store(sums, vectors.add(load_wide(sums), many))
             done += wide
         while done < length:
             first = min(done, last)
+            ahead(target, place, length, first)
             new, sums = block(place, first), target + first * size
             if done + lanes > length:
                 store(sums, vectors.add(load(sums), only(new, done - first, length - first)))
@@ -59,13 +65,16 @@ def write(variant: Variant) -> Function:
     block = vectors.computer(word, arithmetic.real, WORD[dtype], lanes)
     wide = _wide_lanes(arithmetic.real)
     wide_block = vectors.computer(word, arithmetic.real, WORD[dtype], wide)
+    ahead, wide_ahead = _prefetcher(variant, lanes), _prefetcher(variant, wide)
 
     def loop(target: Any, place: Any, length: Any) -> None:
         last, in_wide_blocks = max(0, length - lanes), length // wide * wide if wide > lanes else 0
         for done in range(0, in_wide_blocks, wide):
+            wide_ahead(target, place, length, done)
             store(target + done * size, wide_block(place, done))
         for done in range(in_wide_blocks, length, lanes):
             first = min(done, last)
+            ahead(target, place, length, first)
             store(target + first * size, block(place, first))
 
     return loop
@@ -78,6 +87,20 @@ def _block_lanes(real: Any) -> int:
 def _wide_lanes(real: Any) -> int:
     """Eight registers keep a processor busy. Where a block fills only four, two go together."""
     return 8 * processor.register_bytes() // np.dtype(real).itemsize
+
+
+def _prefetcher(variant: Variant, lanes: int) -> Function:
+    """Prefetches a block of the next stretch, of x and of any gradient. Sums are in the cache."""
+    function, (_, x), (_, out) = variant.term.function, variant.operands[X], variant.operands[OUT]
+    x_size = 0 if function == "identity" else ITEMSIZE[x]
+    out_size = ITEMSIZE[out] if (variant.kernel, function) == ("write", "slope") else 0
+    prefetch_x, prefetch_out = prefetcher(lanes * x_size), prefetcher(lanes * out_size)
+
+    def ahead(target: Any, place: Any, length: Any, first: Any) -> None:
+        prefetch_x(words_at(place)[AHEAD] + first * x_size)
+        prefetch_out(target + (length + first) * out_size)
+
+    return _arithmetic(variant.term.dtype).jit(ahead)
 
 
 def _term(variant: Variant) -> Function:

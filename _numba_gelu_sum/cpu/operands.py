@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from ..core.jobs import X
 from . import copies
 from .intrinsics import PAIR_BYTES, call_loop, on_integers, pairs_at, pointer_to, words_at
-from .launches import BLOCK, LANES
+from .launches import AHEAD, BLOCK, LANES
 
 _HEADER = 64
 BUFFER_BYTES = _HEADER + 8 * (LANES + BLOCK)
@@ -20,6 +21,11 @@ _bytes_at = pointer_to(np.int8)
 @on_integers
 def mark_empty(buffer: Any) -> None:
     words_at(buffer)[0] = 0
+
+
+@on_integers
+def address(start: Any, layout: Any, position: Any) -> Any:
+    return start + copies.offset(position, layout + PAIR_BYTES, pairs_at(layout)[0][1])
 
 
 @on_integers
@@ -37,6 +43,13 @@ def fetch(start: Any, layout: Any, buffer: Any, first: Any, length: Any) -> Any:
         held[0], held[1] = start, first + length
         copies.gather(buffer + _HEADER, start, axes, rank, first, length, size)
     return buffer + _HEADER
+
+
+@on_integers
+def look_ahead(place: Any, x_buffer: Any, following: Any) -> None:
+    """Tell the loop where x's next stretch starts. If x is gathered, that may be mostly gaps."""
+    stretch = words_at(place)[X]
+    words_at(place)[AHEAD] = stretch if stretch == x_buffer + _HEADER else following
 
 
 @on_integers

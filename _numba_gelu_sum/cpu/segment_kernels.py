@@ -14,9 +14,9 @@ from ..numerics.arithmetic import Arithmetic, Function, bitcast
 from ..numerics.offsets import NO_SEGMENT
 from . import copies, sums
 from .intrinsics import PAIR_BYTES, call_loop, pairs_at, pointer_to, stack_memory, words_at
-from .kernels import ADDRESS_BYTES, CARRY_EVERY, reader
+from .kernels import CARRY_EVERY, PLACE_BYTES, reader
 from .launches import LANES, Variant
-from .operands import BUFFER_BYTES, fetch, mark_empty, put
+from .operands import BUFFER_BYTES, address, fetch, look_ahead, mark_empty, put
 from .segment_plan import Arguments
 
 _ALARM, _SUMS = OFFSETS + 1, OFFSETS + 2
@@ -86,7 +86,7 @@ def forward(variant: Variant) -> Function:
     def kernel(task: Any, end_task: Any, call: Any) -> None:
         plan, x_layout = _plan_at(call), call + _TABLE
         offsets, out_layout = _offsets_of(plan, call), x_layout + (1 + plan.rank) * PAIR_BYTES
-        x, out, place = words_at(call)[X], words_at(call)[OUT], stack_memory(ADDRESS_BYTES)
+        x, out, place = words_at(call)[X], words_at(call)[OUT], stack_memory(PLACE_BYTES)
         terms = stack_memory(BUFFER_BYTES)
         recent = stack_memory(BUFFER_BYTES)
         results = stack_memory(BUFFER_BYTES)
@@ -118,6 +118,8 @@ def forward(variant: Variant) -> Function:
                         length = (stretch_end - row) * width
                         at = row * plan.columns + column
                         words_at(place)[X] = fetch(x, x_layout, x_buffer, at, length)
+                        following = address(x, x_layout, stretch_end * plan.columns + column)
+                        look_ahead(place, x_buffer, following)
                         call_loop(plan.terms, terms, place, length)
                     # The first few rows go straight to the totals, and the rest by way of `recent`.
                     done, since_carry = row - begun, (row - begun) % CARRY_EVERY
@@ -152,7 +154,7 @@ def seams(variant: Variant) -> Function:
     carry, average = arithmetic.carry(), _averager(arithmetic.real)
 
     def kernel(task: Any, end_task: Any, call: Any) -> None:
-        plan, place = _plan_at(call), stack_memory(ADDRESS_BYTES)
+        plan, place = _plan_at(call), stack_memory(PLACE_BYTES)
         offsets, out_layout = _offsets_of(plan, call), call + _TABLE + (1 + plan.rank) * PAIR_BYTES
         totals = stack_memory(BUFFER_BYTES)
         recent = stack_memory(BUFFER_BYTES)
@@ -189,7 +191,7 @@ def backward(variant: Variant) -> Function:
         plan, x_layout = _plan_at(call), call + _TABLE
         offsets, each = _offsets_of(plan, call), (1 + plan.rank) * PAIR_BYTES
         out_layout, incoming_layout = x_layout + each, x_layout + 2 * each
-        incoming_size, place = pairs_at(incoming_layout)[0][0], stack_memory(ADDRESS_BYTES)
+        incoming_size, place = pairs_at(incoming_layout)[0][0], stack_memory(PLACE_BYTES)
         x_buffer, out_buffer = stack_memory(BUFFER_BYTES), stack_memory(BUFFER_BYTES)
         weights, spread = stack_memory(BUFFER_BYTES), stack_memory(BUFFER_BYTES)
         stretches, addresses = words_at(place), words_at(call)
@@ -221,6 +223,8 @@ def backward(variant: Variant) -> Function:
                     row += rows
                 position, length = stretch * plan.columns + column, (row - stretch) * width
                 stretches[X] = fetch(addresses[X], x_layout, x_buffer, position, length)
+                following = address(addresses[X], x_layout, row * plan.columns + column)
+                look_ahead(place, x_buffer, following)
                 put(plan.write, place, addresses[OUT], out_layout, out_buffer, position, length)
 
     return kernel
