@@ -22,7 +22,7 @@ from tqdm import tqdm
 from _numba_gelu_sum import reference
 from _numba_gelu_sum.core.operands import ceil_div
 from _numba_gelu_sum.numerics.coefficients import FITS
-from numba_gelu_sum import explain, gelu_sum
+from numba_gelu_sum import __version__, explain, gelu_sum
 
 from . import examples, routes, segments, timing, weighted
 from .cases import Case, cpu_cases, gpu_cases
@@ -36,7 +36,6 @@ import time, torch
 x = torch.randn({shape}, device="{device}")
 x.sum().item()
 start = time.perf_counter()
-from _numba_gelu_sum.numerics.coefficients import FITS
 from numba_gelu_sum import gelu_sum
 gelu_sum(x).cpu()
 print(time.perf_counter() - start)
@@ -179,7 +178,7 @@ def machine(device: str) -> dict[str, Any]:
     return {
         "device": torch.cuda.get_device_name() if device == "cuda" else processor,
         "threads": torch.get_num_threads(),
-        "versions": {"Python": platform.python_version()}
+        "versions": {"numba_gelu_sum": __version__, "Python": platform.python_version()}
         | {p: metadata.version(p) for p in packages},
     }
 

@@ -51,6 +51,11 @@ class Case(NamedTuple):
         return self.x_bytes + self.result_bytes
 
 
+def agrees(peer: torch.Tensor, ours: torch.Tensor) -> bool:
+    """Loosely, since a peer need only be computing the same thing."""
+    return bool((peer - ours).norm(dtype=torch.float32) <= 0.05 * ours.norm(dtype=torch.float32))
+
+
 _SMALL = (4, 14, 40)
 _FIRST_AXIS = [(4, 8192, 8192), (64, 1024, 4096), (1048576, 4, 32)]
 _AXES = [

@@ -1,11 +1,14 @@
-"""Write the tables and the chart of the docs from the JSON files in benchmarks/results/."""
+"""Write the tables and the chart of the docs from the JSON files in benchmarks/results/.
+
+Each file is one run, which may hold only some groups. It gets the tables that it has rows for.
+"""
 
 import functools
 import itertools
 import json
 import re
 import statistics
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +22,7 @@ _GROUPS = {
     "training": "Dense, with backward",
     "weighted": "Masks, weights or a bias",
     "segments": "Segments",
-    "awkward": "Odd sizes and transposes",
+    "awkward": "Awkward layouts",
     "random": "Random dense",
     "random weighted": "Random weighted",
 }
@@ -27,8 +30,17 @@ _LARGE = 40  # microseconds of floor, which leaves out what a cache could hold
 _LEVEL = 0.97  # a speed-up from here to 1 is within the noise
 
 
-def load(name: str) -> Row:
-    return json.loads((ROOT / "benchmarks" / "results" / f"{name}.json").read_text())
+def stored_runs() -> list[Row]:
+    paths = sorted((ROOT / "benchmarks" / "results").glob("*.json"))
+    return [json.loads(path.read_text()) for path in paths]
+
+
+def on_gpu(run: Row) -> bool:
+    return "numba-cuda" in run["versions"]
+
+
+def place(run: Row) -> str:
+    return run["device"].split()[1] if on_gpu(run) else f"{run['threads']} {run['device']} cores"
 
 
 def select(run: Row, *groups: str, **wanted: object) -> list[Row]:
@@ -46,7 +58,8 @@ def layout(row: Row) -> str:
 
 def job(row: Row) -> str:
     operand = f", {_OPERANDS[row['kind']]} {tuple(row['operand_shape'])}" if "kind" in row else ""
-    return f"{layout(row)}{operand}, {row['dtype']}{', backward' * row['backward']}"
+    form = ", tanh" * (row.get("form") == "tanh")
+    return f"{layout(row)}{operand}, {row['dtype']}{form}{', backward' * row['backward']}"
 
 
 def time(row: Row, name: str, clock: str = "device") -> float:
@@ -68,20 +81,28 @@ def gains(rows: Iterable[Row], peer: str, clock: str = "device") -> list[float]:
 
 
 def middle(figures: list[float]) -> str:
+    if not figures:
+        return ""
     return f"{statistics.geometric_mean(figures):.2f} ({statistics.median(figures):.2f})"
 
 
-def table(header: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
-    names = list(header)
-    lines = [names, ["---"] + ["---:"] * (len(names) - 1), *rows]
+def table(run: Row, header: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
+    """Without its empty columns. With no rows, nothing."""
+    title, *names = header
+    columns = zip([f"{place(run)}: {title}", *names], *rows, strict=True)
+    kept = [[name, "---:" if c else "---", *cells] for c, (name, *cells) in enumerate(columns)]
+    lines = zip(*(column for column in kept if any(column[2:])), strict=True)
     return "".join("| " + " | ".join(map(str, line)) + " |\n" for line in lines)
 
 
-def machine(run: Row) -> str:
-    versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
-    threads = "" if "numba-cuda" in run["versions"] else f", {run['threads']} threads"
-    rate = f"a copy moves {run['copy_rate'] / 1e9:,.0f} GB/s"
-    return f"{run['device']}{threads}; {rate}. {versions}; seed {run['seed']}.\n"
+def machines(runs: list[Row]) -> str:
+    def line(run: Row) -> str:
+        versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
+        where = run["device"] if on_gpu(run) else place(run)
+        rate = f"a copy moves {run['copy_rate'] / 1e9:,.0f} GB/s"
+        return f"- {where}; {rate}. {versions}; seed {run['seed']}.\n"
+
+    return "".join(dict.fromkeys(map(line, runs)))
 
 
 def steps(run: Row, dtypes: tuple[str, ...], memory: bool) -> str:
@@ -94,8 +115,8 @@ def steps(run: Row, dtypes: tuple[str, ...], memory: bool) -> str:
         for dtype in dtypes
         for row in select(run, "examples", dtype=dtype)
     )
-    title = "A training step, ms" + "; peak MiB" * memory
-    return table([title, "eager", "`torch.compile`", "ours", "ours, compiled"], rows)
+    title = "a training step, ms" + "; peak MiB" * memory
+    return table(run, [title, "eager", "`torch.compile`", "ours", "ours, compiled"], rows)
 
 
 def large(run: Row, group: str, single: bool) -> list[Row]:
@@ -103,37 +124,40 @@ def large(run: Row, group: str, single: bool) -> list[Row]:
     return [row for row in rows if row["floor"] > _LARGE and row.get("all_peers", True)]
 
 
-def from_a_megabyte(host: Row) -> list[Row]:
-    plain = {"dtype": "float32", "backward": False, "threads": host["threads"]}
-    return [row for row in select(host, "medium", "forward", **plain) if row["x_bytes"] >= 1 << 20]
+def headline(run: Row) -> str:
+    def line(label: str, rows: list[Row], clock: str) -> list[str]:
+        each = (gains(rows, peer, clock) for peer in ("eager", "compile"))
+        return [label, *(middle(some) if some[1:] else f"{some[0]:.2f}" for some in each)]
 
-
-def headline(gpu: Row, host: Row) -> str:
-    def line(label: str, rows: list[Row], clock: str = "device") -> list[str]:
-        return [label, *(middle(gains(rows, peer, clock)) for peer in ("eager", "compile"))]
-
-    (tiny,) = select(gpu, "small", backward=False)
-    overs = (f"{speedup(tiny, peer, 'wall'):.2f}" for peer in ("eager", "compile"))
-    lines = [["(4, 14, 40) float32, wall time", *overs]]
-    for group, dtype in itertools.product(("forward", "weighted", "segments"), ("float32", "half")):
-        lines.append(line(f"{_GROUPS[group]}, {dtype}", large(gpu, group, dtype == "float32")))
-    lines.append(line(f"{host['threads']} CPU cores, float32", from_a_megabyte(host), "wall"))
-    return table(["Speed-up of one call", "over eager", "over `torch.compile`"], lines)
+    kinds = [("(4, 14, 40) float32, wall time", select(run, "small", backward=False), "wall")]
+    if on_gpu(run):
+        groups = "forward", "training", "weighted", "segments"
+        for group, dtype in itertools.product(groups, ("float32", "half")):
+            rows = large(run, group, dtype == "float32")
+            kinds.append((f"{_GROUPS[group]}, {dtype}", rows, "device"))
+    else:
+        plain = {"dtype": "float32", "backward": False, "threads": run["threads"]}
+        rows = [
+            row for row in select(run, "medium", "forward", **plain) if row["x_bytes"] >= 1 << 20
+        ]
+        kinds = [("From 1 MB up, float32", rows, "wall")]
+    lines = (
+        line(label, rows, clock) for label, rows, clock in kinds if gains(rows, "compile", clock)
+    )
+    return table(run, ["speed-up of one call", "over eager", "over `torch.compile`"], lines)
 
 
 def summary(run: Row) -> str:
     lines = []
     for (group, label), dtype in itertools.product(_GROUPS.items(), ("float32", "half")):
-        rows = large(run, group, dtype == "float32")
-        floors = [*map(ratio, rows)]
-        overs = (middle(gains(rows, peer)) for peer in ("eager", "compile"))
-        lines.append([f"{label}, {dtype}", len(rows), middle(floors), f"{max(floors):.2f}", *overs])
-    header = ["Large inputs", "cases", "times the floor", "worst", "over eager", "over compile"]
-    polynomial = gains(select(run, "forward"), "polynomial")
-    return table(header, lines) + (
-        f"\nGiven our polynomial, `torch.compile` takes {middle(polynomial)} times as long as we "
-        "do on the dense bfloat16 cases.\n"
-    )
+        if rows := large(run, group, dtype == "float32"):
+            floors = [*map(ratio, rows)]
+            overs = (middle(gains(rows, peer)) for peer in ("eager", "compile", "polynomial"))
+            lines.append(
+                [f"{label}, {dtype}", len(rows), middle(floors), f"{max(floors):.2f}", *overs]
+            )
+    peers = "over eager", "over compile", "over compile with our polynomial"
+    return table(run, ["large inputs", "cases", "times the floor", "worst", *peers], lines)
 
 
 def segments(run: Row) -> str:
@@ -148,49 +172,45 @@ def segments(run: Row) -> str:
         for line in zip(*columns, strict=True)
         if line[0]["floor"] > 1
     )
-    header = ["Lengths", "float32", "bfloat16", "With backward: float32", "bfloat16"]
-    return table(header, rows)
+    header = ["lengths", "float32", "bfloat16", "With backward: float32", "bfloat16"]
+    return table(run, header, rows)
 
 
 def losses(run: Row) -> str:
     """Every case with a quicker peer, by the clock that a user waits for."""
     lines = []
     for row in select(run, *_GROUPS, "medium", "forms"):
-        clock = "device" if "numba-cuda" in run["versions"] and row["floor"] > _LARGE else "wall"
+        clock = "device" if on_gpu(run) and row["floor"] > _LARGE else "wall"
         peers = [peer for peer in ("eager", "compile", "segment_reduce") if peer in row["results"]]
         peer = min(peers, key=functools.partial(speedup, row, clock=clock))
         if (gain := speedup(row, peer, clock)) < _LEVEL:
-            threads = f", {row['threads']} thread(s)" * ("numba-cuda" not in run["versions"])
+            threads = "" if on_gpu(run) else f", {row['threads']} thread(s)"
             lines.append([job(row) + threads, f"{peer}, {clock} time", f"{gain:.2f}"])
-    title = f"Lost on the {run['device']}"
-    return table([title, "to", "speed-up"], lines) if lines else f"{title}: no other case.\n"
+    return table(run, ["lost", "to", "speed-up"], lines)
 
 
 def furthest(run: Row) -> str:
-    rows = [
-        row for group in _GROUPS for single in (True, False) for row in large(run, group, single)
-    ]
+    names = "ours", "compile", "eager"
+    rows = (row for row in select(run, *_GROUPS, "forms") if row["floor"] > _LARGE)
     lines = (
-        [job(row), *(f"{ratio(row, name):.2f}" for name in ("ours", "compile", "eager"))]
-        for row in sorted(rows, key=ratio, reverse=True)
-        if "compile" in row["results"]
+        [job(row), *(f"{ratio(row, n):.2f}" if n in row["results"] else "" for n in names)]
+        for row in sorted(rows, key=ratio, reverse=True)[:8]
     )
-    return table(["Times the floor", "ours", "compile", "eager"], itertools.islice(lines, 8))
+    return table(run, ["times the floor", *names], lines)
 
 
 def small(run: Row) -> str:
-    cases = select(run, "small", threads=run["threads"])
-    names = [n for n in ("ours", "eager", "compile", "CUDA graph") if n in cases[0]["results"]]
+    names = "ours", "eager", "compile", "CUDA graph"
     rows = (
         [
             f"{'forward and backward' if row['backward'] else 'forward'}, {clock} time",
-            *(f"{time(row, name, clock):.1f}" for name in names),
+            *(f"{time(row, n, clock):.1f}" if n in row["results"] else "" for n in names),
         ]
-        for row in cases
+        for row in select(run, "small")
         for clock in ("wall", "device")
-        if clock in row["results"]["ours"]
+        if clock in row["results"]["ours"] and (on_gpu(run) or row["threads"] == run["threads"])
     )
-    return table(["(4, 14, 40) float32, µs a call", *names], rows)
+    return table(run, ["(4, 14, 40) float32, µs a call", *names], rows)
 
 
 def routes(run: Row) -> str:
@@ -200,9 +220,9 @@ def routes(run: Row) -> str:
             *(f"{row[n]:.1f}" for n in ("ours", "eager")),
             f"{row['ours'] / row['eager']:.2f}",
         ]
-        for row in run["routes"]
+        for row in run.get("routes", ())
     )
-    return table(["Wall time, µs a call", "ours", "eager", "ratio"], rows)
+    return table(run, ["wall time, µs a call", "ours", "eager", "ratio"], rows)
 
 
 def memory(run: Row) -> str:
@@ -212,8 +232,11 @@ def memory(run: Row) -> str:
         share = max(row["results"][name]["extra_bytes"] / row["x_bytes"] for row in rows)
         return f"{most / 2**20:,.1f} MiB, {share:.1%} of x"
 
-    names = ("ours", "compile", "eager")
-    return table(["Peak memory", *names], [["the most in a large dense case", *map(worst, names)]])
+    if not gains(select(run, "forward"), "compile"):
+        return ""
+    names = "ours", "compile", "eager"
+    line = ["the most in a large dense case", *map(worst, names)]
+    return table(run, ["peak memory", *names], [line])
 
 
 def cpu(run: Row) -> str:
@@ -222,9 +245,8 @@ def cpu(run: Row) -> str:
     def line(label: str, *groups: str, **wanted: object) -> list[str]:
         each = [select(run, *groups, threads=count, **wanted) for count in counts]
         overs = [gains(rows, "eager", "wall") for rows in each]
-        others = [gains(each[-1], peer, "wall") for peer in ("compile", "sum")]
-        cells = (f"{middle(figures)}; {min(figures):.2f}" for figures in overs)
-        return [label, *cells, *(middle(figures) if figures else "" for figures in others)]
+        cells = (f"{middle(figures)}; {min(figures):.2f}" if figures else "" for figures in overs)
+        return [label, *cells, *(middle(gains(each[-1], n, "wall")) for n in ("compile", "sum"))]
 
     lines = [
         line("float32", "medium", "forward", dtype="float32", backward=False),
@@ -234,33 +256,35 @@ def cpu(run: Row) -> str:
         line("Segments", "segments"),
         line("Random dense", "random"),
     ]
-    header = [f"Over eager: {counts[0]} thread", *map(str, counts[1:])]
-    return table(["Speed-up", *header, f"At {counts[-1]}: over compile", "over `x.sum`"], lines)
+    overs = [f"Over eager: {counts[0]} thread", *map(str, counts[1:])]
+    return table(run, ["speed-up", *overs, f"At {counts[-1]}: over compile", "over `x.sum`"], lines)
 
 
-def start(*runs: Row) -> str:
+def start(run: Row) -> str:
     rows = (
-        [f"{run['device']}, {tuple(call['shape'])}", f"{call['cold']:.1f}", f"{call['warm']:.2f}"]
-        for run in runs
-        for call in run["first_calls"]
+        [tuple(call["shape"]), f"{call['cold']:.1f}", f"{call['warm']:.2f}"]
+        for call in run.get("first_calls", ())
     )
-    return table(["Import and first call, s", "empty cache", "warm cache"], rows)
+    return table(run, ["import and first call, s", "empty cache", "warm cache"], rows)
 
 
 def rendered(page: str) -> str:
-    gpu, host = load("gpu"), load("cpu")
+    def tables(runs: list[Row], *makers: Callable[[Row], str]) -> str:
+        return "\n".join(filter(None, (make(run) for make in makers for run in runs)))
+
+    runs = sorted(stored_runs(), key=on_gpu, reverse=True)
+    gpus, hosts = [*filter(on_gpu, runs)], [*itertools.filterfalse(on_gpu, runs)]
     blocks = {
-        "headline": f"{steps(gpu, ('bfloat16',), False)}\n{headline(gpu, host)}",
-        "machines": f"- {machine(gpu)}- {machine(host)}",
-        "steps": steps(gpu, ("bfloat16", "float32"), True),
-        "summary": summary(gpu),
-        "segments": segments(gpu),
-        "small": f"{small(gpu)}\n{routes(gpu)}",
-        "memory": memory(gpu),
-        "cpu": f"{cpu(host)}\n{small(host)}",
-        "losses": f"{losses(gpu)}\n{losses(host)}",
-        "furthest": furthest(gpu),
-        "start": start(gpu, host),
+        "headline": tables(runs, lambda run: steps(run, ("bfloat16",), False), headline),
+        "machines": machines(runs),
+        "steps": tables(gpus, lambda run: steps(run, ("bfloat16", "float32"), True)),
+        "summary": tables(gpus, summary, segments),
+        "memory": tables(gpus, memory),
+        "small": tables(gpus, small, routes),
+        "cpu": tables(hosts, cpu, small),
+        "start": tables(runs, start),
+        "losses": tables(runs, losses) or "None in the stored runs.\n",
+        "furthest": tables(gpus, furthest),
     }
     text = (ROOT / page).read_text(encoding="utf-8")
     return _BLOCK.sub(lambda match: match[1] + blocks[match[2]] + match[3], text)
@@ -297,4 +321,5 @@ def draw_chart(run: Row) -> None:
 if __name__ == "__main__":
     for name in PAGES:
         (ROOT / name).write_text(rendered(name), encoding="utf-8")
-    draw_chart(load("gpu"))
+    gpus = filter(on_gpu, stored_runs())
+    draw_chart(next(run for run in gpus if gains(select(run, "forward"), "compile")))

@@ -13,6 +13,7 @@ from _numba_gelu_sum import reference
 from numba_gelu_sum import gelu_segment_sum
 
 from . import timing
+from .cases import agrees
 
 _CHECKED_SEGMENTS, _CHECKED_ELEMENTS = 200, 1 << 24
 
@@ -122,5 +123,5 @@ def _check(calls: dict[str, Any], x: Tensor, offsets: Tensor, incoming: Tensor |
     if error > 1:
         raise ArithmeticError(f"our result is {error:.3g} times the bound")
     for name, call in calls.items() if incoming is not None or x.itemsize > 2 else ():
-        if not (call() - ours).norm(dtype=torch.float32) <= 0.05 * ours.norm(dtype=torch.float32):
+        if not agrees(call(), ours):
             raise ArithmeticError(f"{name} disagrees with us")

@@ -15,7 +15,7 @@ from _numba_gelu_sum import reference
 from numba_gelu_sum import gelu_mean, gelu_sum
 
 from . import timing
-from .cases import CPU_MEDIUM, Case, random_job
+from .cases import CPU_MEDIUM, Case, agrees, random_job
 
 Operands = dict[str, Tensor]
 
@@ -118,7 +118,7 @@ def _check(
     case: Weighted, x: Tensor, operands: Operands, incoming: Tensor, calls: dict[str, Any]
 ) -> None:
     """Ours must keep its bound on a slice, and every peer must agree with ours on the whole."""
-    ours, rows = calls["ours"](), slice(None if 0 in case.dim else math.ceil(len(x) / 32))
+    ours, rows = calls["ours"](), ... if 0 in case.dim else slice(math.ceil(len(x) / 32))
     options: dict[str, Any] = {"mean": case.kind == "bias"}
     options |= {name: t[rows] if t.dim() == x.dim() else t for name, t in operands.items()}
     errors = [reference.sum_error(ours["result"][rows], x[rows], case.dim, **options)]
@@ -130,7 +130,5 @@ def _check(
         raise ArithmeticError(f"our result is {max(errors):.3g} times the bound for {case}")
     for name, call in calls.items():
         for part, got in call().items():
-            if not (got - ours[part]).norm(dtype=torch.float32) <= 0.05 * got.norm(
-                dtype=torch.float32
-            ):
+            if not agrees(got, ours[part]):
                 raise ArithmeticError(f"{name} disagrees with us on {part} for {case}")

@@ -58,7 +58,10 @@ def test_the_benchmarks_of_routes_and_weights(device, monkeypatch):
     rows = list(routes.measure(device, 0, with_compile=False))
     assert len(rows) >= 10 and all(row["ours"] > 0 for row in rows[:-1])  # the last is a difference
     case = weighted.Weighted((5, 6, 8), (1,), "weights", (5, 6, 1))
-    assert weighted.run_case(case, "float32", True, device, 1e9, False)["results"]["ours"]["wall"]
+    for one in (case, weighted.Weighted((40,), (0,), "mask", (40,))):  # the second's result is 0-d
+        assert weighted.run_case(one, "float32", True, device, 1e9, False)["results"]["ours"][
+            "wall"
+        ]
     monkeypatch.setattr(
         weighted, "gelu_sum", lambda x, dim, weight: numba_gelu_sum.gelu_sum(x, dim)
     )
