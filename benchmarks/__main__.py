@@ -199,7 +199,7 @@ def main() -> None:
         "--groups",
         nargs="+",
         help="small routes examples forward training weighted segments medium forms awkward random "
-        "start",
+        "scaling start",
     )
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     parser.add_argument(

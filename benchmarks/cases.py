@@ -51,9 +51,9 @@ class Case(NamedTuple):
         return self.x_bytes + self.result_bytes
 
 
-def agrees(peer: torch.Tensor, ours: torch.Tensor) -> bool:
+def agrees(got: torch.Tensor, wanted: torch.Tensor) -> bool:
     """Loosely, since a peer need only be computing the same thing."""
-    return bool((peer - ours).norm(dtype=torch.float32) <= 0.05 * ours.norm(dtype=torch.float32))
+    return bool((got - wanted).norm(dtype=torch.float32) <= 0.05 * wanted.norm(dtype=torch.float32))
 
 
 _SMALL = (4, 14, 40)
@@ -135,6 +135,7 @@ def cpu_cases(seed: int) -> list[Case]:
         *(Case("forward", s, d, t) for t in _BOTH for s, d in _CPU_LARGE),
         *(Case("training", s, d, backward=True) for s, d in _CPU_LARGE),
         *(Case("forms", *CPU_MEDIUM[3], t, compiled_peers=False) for t in ("float16", "float64")),
+        Case("scaling", (640, 512, 1024), (0,), compiled_peers=False),
         *random_dense_cases(seed, 60),
     ]
 

@@ -16,7 +16,7 @@ NAMES = ("masked_mean", "neighbour_sum", "message_passing", "conv_pool")
 _LINE = re.compile(r"  (\S+) +time +([\d.]+) ms +peak memory +([\d.]+) MiB")
 
 
-def run(name: str, dtype: str, *flags: str) -> dict[str, Any]:
+def printed_by(name: str, dtype: str, *flags: str) -> str:
     torch.compiler.reset()
     with (
         mock.patch.multiple(
@@ -25,6 +25,13 @@ def run(name: str, dtype: str, *flags: str) -> dict[str, Any]:
         contextlib.redirect_stdout(io.StringIO()) as printed,
     ):
         runpy.run_path(str(FOLDER / f"{name}.py"), run_name="__main__")
-    lines = _LINE.findall(printed.getvalue())
-    results = {step: {"ms": float(time), "MiB": float(peak)} for step, time, peak in lines}
+    return printed.getvalue()
+
+
+def figures(printed: str) -> dict[str, dict[str, float]]:
+    return {step: {"ms": float(ms), "MiB": float(mib)} for step, ms, mib in _LINE.findall(printed)}
+
+
+def run(name: str, dtype: str) -> dict[str, Any]:
+    results = figures(printed_by(name, dtype))
     return {"group": "examples", "name": name, "dtype": dtype, "results": results}

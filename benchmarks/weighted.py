@@ -130,5 +130,5 @@ def _check(
         raise ArithmeticError(f"our result is {max(errors):.3g} times the bound for {case}")
     for name, call in calls.items():
         for part, got in call().items():
-            if not agrees(got, ours[part]):
+            if not agrees(ours[part], got):
                 raise ArithmeticError(f"{name} disagrees with us on {part} for {case}")

@@ -10,6 +10,8 @@ def test_an_example_checks_itself_and_reports(device, name, monkeypatch):
         flags += ["--no-compile"]
         measure = timing.measure
         monkeypatch.setattr(timing, "measure", lambda calls, on, rounds: measure(calls, on, 1))
-    results = examples.run(name, "bfloat16" if device == "cuda" else "float32", *flags)["results"]
+    printed = examples.printed_by(name, "bfloat16" if device == "cuda" else "float32", *flags)
+    assert "match the plain model" in printed
+    results = examples.figures(printed)
     assert len(results) == (2 if device == "cpu" else 4)
     assert all(step["ms"] > 0 and step["MiB"] > 0 for step in results.values())
