@@ -25,7 +25,7 @@ from _numba_gelu_sum.numerics.coefficients import FITS
 from numba_gelu_sum import __version__, explain, gelu_sum
 
 from . import examples, routes, segments, timing, weighted
-from .cases import Case, cpu_cases, gpu_cases
+from .cases import Case, cpu_cases, gpu_cases, step
 
 Piece = tuple[Tensor, ...]
 _ROTATED_BYTES = 256 << 20  # several times any cache
@@ -106,12 +106,6 @@ def check_ours(case: Case, pieces: Iterator[Piece]) -> None:
             raise ArithmeticError(f"our result is {error:.3g} times the bound for {case}")
 
 
-def _step(
-    function: Callable[[Tensor], Tensor], x: Tensor, incoming: Tensor, backward: bool
-) -> Tensor:
-    return torch.autograd.grad(function(x), x, incoming)[0] if backward else function(x)
-
-
 def run_case(case: Case, device: str, copy_rate: float, with_compile: bool) -> dict[str, Any]:
     copies = min(ceil_div(_ROTATED_BYTES, case.x_bytes), 64) if device == "cuda" else 1
     inputs = [case.tensor(device) for _ in range(copies)]
@@ -120,7 +114,7 @@ def run_case(case: Case, device: str, copy_rate: float, with_compile: bool) -> d
     def prepared(function: Callable[[Tensor], Tensor]) -> Callable[[], Tensor]:
         rotation = itertools.cycle(inputs)
         if case.backward:
-            return lambda: _step(function, next(rotation), incoming, True)
+            return lambda: step(function, next(rotation), incoming, True)
         return lambda: function(next(rotation))
 
     functions = contenders(case, device, with_compile)
@@ -136,8 +130,8 @@ def run_case(case: Case, device: str, copy_rate: float, with_compile: bool) -> d
         calls["sum"] = prepared(lambda x: x.sum(case.dim))  # what reading x takes
     if device == "cuda" and case.group == "small":
         fresh = case.tensor(device)  # autograd ties a leaf to the stream of its first use
-        step = functools.partial(_step, functions["eager"], fresh, incoming, case.backward)
-        calls["CUDA graph"] = timing.as_graph(step)
+        eager = functools.partial(step, functions["eager"], fresh, incoming, case.backward)
+        calls["CUDA graph"] = timing.as_graph(eager)
     # A small call's time is the host's, which is far noisier than the GPU's.
     results = timing.measure(calls, device, rounds=41 if case.group == "small" else 7)
     if device == "cuda":
@@ -208,9 +202,13 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0, help="of the random cases")
     parser.add_argument("--output", type=Path, default=Path("benchmark.json"))
     options = parser.parse_args()
+
+    def wanted(group: str) -> bool:
+        return not options.groups or group in options.groups
+
     device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
     cases = (gpu_cases if device == "cuda" else cpu_cases)(options.seed)
-    cases = [case for case in cases if not options.groups or case.group in options.groups]
+    cases = [case for case in cases if wanted(case.group)]
     with_compile, thread_counts = not options.no_compile, [torch.get_num_threads()]
     if device == "cpu":
         thread_counts = sorted({min(count, thread_counts[0]) for count in options.threads})
@@ -221,29 +219,25 @@ def main() -> None:
     torch.manual_seed(0)
     copy_rate = timing.copy_rate(device)
     report = {**machine(device), "copy_rate": round(copy_rate), "seed": options.seed, "cases": []}
-    if not options.groups or "start" in options.groups:
+    if wanted("start"):
         report["first_calls"] = first_calls(device)
     try:
-        if not options.groups or "routes" in options.groups:
+        if wanted("routes"):
             report["routes"] = []
             for row in routes.measure(device, options.seed, with_compile):
                 report["routes"].append(row)
                 print("{route}: ours {ours:.1f}  eager {eager:.1f} us".format(**row), flush=True)
-        if (
-            device == "cuda"
-            and with_compile
-            and (not options.groups or "examples" in options.groups)
-        ):
+        if device == "cuda" and with_compile and wanted("examples"):
             for dtype, name in itertools.product(("bfloat16", "float32"), examples.NAMES):
                 report["cases"].append(examples.run(name, dtype))
                 print(report["cases"][-1], flush=True)
         for threads in reversed(thread_counts):
             torch.set_num_threads(threads)
-            if not options.groups or "weighted" in options.groups:
+            if wanted("weighted"):
                 for row in weighted.measure(device, options.seed, copy_rate, with_compile):
                     report["cases"].append(row | {"threads": threads})
                     print(summary(row, device), flush=True)
-            if not options.groups or "segments" in options.groups:
+            if wanted("segments"):
                 compiled = with_compile and threads == thread_counts[-1]
                 for row in segments.measure(device, copy_rate, compiled):
                     report["cases"].append(row | {"threads": threads})

@@ -3,9 +3,11 @@
 import itertools
 import math
 import random
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 
 class Case(NamedTuple):
@@ -51,7 +53,13 @@ class Case(NamedTuple):
         return self.x_bytes + self.result_bytes
 
 
-def agrees(got: torch.Tensor, wanted: torch.Tensor) -> bool:
+def step(
+    function: Callable[[Tensor], Tensor], x: Tensor, incoming: Tensor, backward: bool
+) -> Tensor:
+    return torch.autograd.grad(function(x), x, incoming)[0] if backward else function(x)
+
+
+def agrees(got: Tensor, wanted: Tensor) -> bool:
     """Loosely, since a peer need only be computing the same thing."""
     return bool((got - wanted).norm(dtype=torch.float32) <= 0.05 * wanted.norm(dtype=torch.float32))
 

@@ -13,7 +13,7 @@ from _numba_gelu_sum import reference
 from numba_gelu_sum import gelu_segment_sum
 
 from . import timing
-from .cases import agrees
+from .cases import agrees, step
 
 _CHECKED_SEGMENTS, _CHECKED_ELEMENTS = 200, 1 << 24
 
@@ -81,10 +81,7 @@ def run_case(
         )
         functions |= timing.compiled_peers(index_add, device)
 
-    def call(function: Callable[[Tensor], Tensor]) -> Tensor:
-        return torch.autograd.grad(function(x), x, incoming)[0] if backward else function(x)
-
-    calls = {name: functools.partial(call, function) for name, function in functions.items()}
+    calls = {n: functools.partial(step, f, x, incoming, backward) for n, f in functions.items()}
     _check(calls, x, offsets, incoming if backward else None)
     times = timing.measure(calls, device)
     least_bytes = (x.nbytes + incoming.nbytes) * (1 + backward) + x.nbytes * backward

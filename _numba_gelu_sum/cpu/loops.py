@@ -110,10 +110,8 @@ def _term(variant: Variant) -> Function:
     if variant.kernel == "write" and "incoming" in elements:
         decode = arithmetic.decoder("float64")  # a gradient's scale has the place of the result
         elements["scale"] = arithmetic.jit(lambda place, i: decode(words_at(place)[OUT]))
-    add_term, zero = (
-        terms.adder(variant.term, elements, arithmetic, zeros=False),
-        arithmetic.real(0),
-    )
+    add_term = terms.adder(variant.term, elements, arithmetic, zeros=False)
+    zero = arithmetic.real(0)
     if weight := elements.get("weight"):
         return arithmetic.jit(
             lambda place, i: select(weight(place, i) != zero, add_term(zero, place, i), zero)

@@ -37,7 +37,7 @@ def fetch(start: Any, layout: Any, buffer: Any, first: Any, length: Any) -> Any:
         if first + length <= columns:
             return start + first * size
         if first % columns + length <= columns:
-            return start + copies.offset(first, axes, rank)
+            return address(start, layout, first)
     held = words_at(buffer)
     if held[0] != start or held[1] != first + length:  # else an earlier step left it there
         held[0], held[1] = start, first + length

@@ -47,24 +47,28 @@ def _area(task: Any, plan: Any) -> Any:
     return share, first, stop, column, width
 
 
-@_jit
-def _fill_empty(task: Any, call: Any, size: Any) -> None:
-    """Check this task's part of the offsets, and write the results of its empty segments."""
-    plan = _plan_at(call)
-    offsets, each = _offsets_of(plan, call), (plan.entries - 1 + plan.tasks - 1) // plan.tasks
-    segment, last = task * each, min((task + 1) * each, plan.entries - 1)
-    while segment < last:
-        first, start = segment, _read(offsets[0] + segment * offsets[1], offsets)
-        end = start
-        while end == start and segment < last:
-            segment += 1
-            end = _read(offsets[0] + segment * offsets[1], offsets)
-        if not 0 <= start <= end <= plan.rows and words_at(call)[_ALARM]:
-            _int32_at(words_at(call)[_ALARM])[0] = 1
-        empty = segment - first - (end != start)
-        if empty:
-            target = words_at(call)[OUT] + first * plan.columns * size
-            copies.fill(target, plan.empty, empty * plan.columns, size)
+def _empty_filler() -> Function:
+    """Checks a task's part of the offsets, and writes the results of its empty segments."""
+    fill = copies.filler()
+
+    def fill_empty(task: Any, call: Any, size: Any) -> None:
+        plan = _plan_at(call)
+        offsets, each = _offsets_of(plan, call), (plan.entries - 1 + plan.tasks - 1) // plan.tasks
+        segment, last = task * each, min((task + 1) * each, plan.entries - 1)
+        while segment < last:
+            first, start = segment, _read(offsets[0] + segment * offsets[1], offsets)
+            end = start
+            while end == start and segment < last:
+                segment += 1
+                end = _read(offsets[0] + segment * offsets[1], offsets)
+            if not 0 <= start <= end <= plan.rows and words_at(call)[_ALARM]:
+                _int32_at(words_at(call)[_ALARM])[0] = 1
+            empty = segment - first - (end != start)
+            if empty:
+                target = words_at(call)[OUT] + first * plan.columns * size
+                fill(target, plan.empty, empty * plan.columns, size)
+
+    return _jit(fill_empty)
 
 
 def _averager(real: Any) -> Function:
@@ -82,6 +86,7 @@ def forward(variant: Variant) -> Function:
     real, reals_at = arithmetic.real, pointer_to(arithmetic.real)
     size = np.dtype(real).itemsize
     carry_all, add_rows, average = sums.carrier(arithmetic), sums.row_adder(real), _averager(real)
+    fill_empty = _empty_filler()
 
     def kernel(task: Any, end_task: Any, call: Any) -> None:
         plan, x_layout = _plan_at(call), call + _TABLE
@@ -95,7 +100,7 @@ def forward(variant: Variant) -> Function:
         position = waiting = 0  # of the results that are kept, so as to be written together
 
         for one in range(task, end_task):
-            _fill_empty(one, call, pairs_at(out_layout)[0][0])
+            fill_empty(one, call, pairs_at(out_layout)[0][0])
             share, first, stop, column, width = _area(one, plan)
             stretch_rows = LANES // plan.columns or 1
             segment, end, row, stretch, stretch_end = NO_SEGMENT, 0, first, first, first
