@@ -39,6 +39,11 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def floor_power_of_two(n: int) -> int:
+    """At least 1."""
+    return 1 << (n or 1).bit_length() - 1
+
+
 def accumulator(dtype: str) -> str:
     """The type in which elements of `dtype` are added up."""
     return "float64" if dtype == "float64" else "float32"

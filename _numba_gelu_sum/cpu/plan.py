@@ -26,7 +26,7 @@ from ..core.jobs import (
     scaled,
     split,
 )
-from ..core.operands import ITEMSIZE, ceil_div
+from ..core.operands import ITEMSIZE, ceil_div, floor_power_of_two
 from . import segment_plan
 from .launches import BLOCK, LANES, LEAST_SHARED, Launch, Pair, Variant, identity, layouts
 
@@ -107,7 +107,7 @@ def _parts(job: Reduction, whole: Launch) -> int:
     for_width = min(_ENOUGH_TASKS, elements // _WIDE_TASK) // wide_tasks
     # Beyond the root, adding up the parts takes longer than computing one.
     most = min(math.isqrt(count(job.reduced)), arguments.steps // 2, most_parts(job))
-    return _power_of_two_within(min(max(for_threads, for_width), most))
+    return floor_power_of_two(min(max(for_threads, for_width), most))
 
 
 def _backward(job: Elementwise) -> Launch:
@@ -217,7 +217,7 @@ def _folds(tile: Sequence[tuple[int, bool]]) -> list[Pair]:
         while summed and rows > 1:
             left = ceil_div(rows, _FOLD_TERMS)
             if inner == 1:  # come down to one vector or less, and then add neighbours
-                left = min(ceil_div(left, FOLD_LANES) * FOLD_LANES, _power_of_two_within(rows))
+                left = min(ceil_div(left, FOLD_LANES) * FOLD_LANES, floor_power_of_two(rows))
             own.append((2, 1) if left == rows else (rows * inner, left * inner))
             rows = rows // 2 if left == rows else left
         folds, inner = own + folds, inner * size  # outer axes first: their vectors are fuller
@@ -227,7 +227,3 @@ def _folds(tile: Sequence[tuple[int, bool]]) -> list[Pair]:
 def _weight(job: Job) -> int:
     roles = [operand.role for operand in job.operands]
     return roles.index("weight") if "weight" in roles else -1
-
-
-def _power_of_two_within(number: int) -> int:
-    return 1 << number.bit_length() >> 1

@@ -149,12 +149,18 @@ def _nothing(arithmetic: CudaArithmetic) -> Function:
     return arithmetic.jit(lambda place, where: None)
 
 
+@functools.cache
+def given_address(arithmetic: CudaArithmetic) -> Function:
+    """The address of a load or store, where the kernel gives just that as `where`."""
+    return arithmetic.jit(lambda address, j: address)
+
+
 def at_addresses(
     reads: Sequence[Read], width: int, term: Term, arithmetic: CudaArithmetic, scaled: bool = False
 ) -> Operands:
     """For operands that each take one load, and a kernel that gives its address as `where`."""
-    itself = arithmetic.jit(lambda address, j: address)
-    return Operands(reads, width, lambda k, read: itself, term, arithmetic, scaled)
+    address = given_address(arithmetic)
+    return Operands(reads, width, lambda k, read: address, term, arithmetic, scaled)
 
 
 def one_at_a_time(

@@ -17,7 +17,7 @@ from ..plan import Read, Variant
 from ..plan.launches import WARP
 from ..plan.transposing import WARPS
 from . import blocks, intrinsics
-from .operands import Operands, at_addresses
+from .operands import Operands, at_addresses, given_address
 
 
 class _Patch:
@@ -146,7 +146,7 @@ def build_backward(variant: Variant, capability: tuple[int, int]) -> Function:
     reads = Read("x", variant.source, "wide"), Read("incoming", patch.sums, "staged", held=True)
     operands = at_addresses(reads, width, variant.term, arithmetic, scaled=True)
     incoming_words, held_words = elements * incoming.words, lanes * operands.held_words
-    store = operands.storer(variant.target, width, jit(lambda address, j: address), operands.add)
+    store = operands.storer(variant.target, width, given_address(arithmetic), operands.add)
     walk = patch.walker(operands, jit(lambda place, at, thread: store(place, thread[2] + at)))
     load_held = operands.load_held
 

@@ -24,20 +24,24 @@ def plan(job: Job, multiprocessors: int) -> tuple[Launch, ...]:
         return (plain.plan(job),)
     if family == "tiles":
         return (tiles.plan(job),)
-    if job.term.function != "identity" and (launches := _for_awkward(job, family, multiprocessors)):
-        return launches
+    if sweep.scatters_stores(job):
+        return _for_transposed(job, family, multiprocessors)
+    if family == "strided" and job.term.function != "identity":
+        return _for_unaligned(job, multiprocessors)
     return sweep.plan(job, family, multiprocessors)
 
 
-def _for_awkward(job: Reduction, family: str, multiprocessors: int) -> tuple[Launch, ...]:
-    """A better plan than the family's, if the layout is awkward and has one."""
-    outputs, terms = count(job.kept), count(job.reduced)
-    if sweep.scatters_stores(job):
-        # A block takes whole sums, so longer ones need more outputs to fill the GPU evenly.
-        launch = sweep.is_large(16 * outputs // max(terms, 4)) and transposing.forward(job)
-        return (launch,) if launch else ()
-    if family != "strided" or not sweep.is_large(outputs * terms // 8):  # or x stays in the cache
-        return ()
+def _for_transposed(job: Reduction, family: str, multiprocessors: int) -> tuple[Launch, ...]:
+    # A block takes whole sums, so longer ones need more outputs to fill the GPU evenly.
+    large = sweep.is_large(16 * count(job.kept) // max(count(job.reduced), 4))
+    if large and job.term.function != "identity" and (launch := transposing.forward(job)):
+        return (launch,)
+    return sweep.plan(sweep.in_patches(job, family), family, multiprocessors)
+
+
+def _for_unaligned(job: Reduction, multiprocessors: int) -> tuple[Launch, ...]:
+    if not sweep.is_large(count(job.kept) * count(job.reduced) // 8):  # x stays in the cache
+        return sweep.plan(job, "strided", multiprocessors)
     if wide := folds.widened(job):
         family = "columns" if _family(wide) == "columns" else _unaligned_family(wide)
         if family != "strided":

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from ...core.jobs import INCOMING, OFFSETS, OUT, PARTIALS, Axis, Segmented, Term, X, count
-from ...core.operands import ITEMSIZE, PACKET, Operand, accumulator, ceil_div
+from ...core.operands import ITEMSIZE, PACKET, Operand, accumulator, ceil_div, floor_power_of_two
 from ...core.segments import scratch_room, seam_bytes
 from .launches import (
     WARP,
@@ -140,7 +140,7 @@ def _seams(job: Segmented, scratch: tuple[Operand, Operand], seams: int) -> Laun
     width = math.gcd(columns, PACKET // ITEMSIZE[sums.dtype])
     slots = columns // width
     across = min(slots, _SEAM_SLOTS)
-    walkers = 1 << min((_SEAM_THREADS // across).bit_length() - 1, (seams - 1).bit_length())
+    walkers = floor_power_of_two(min(_SEAM_THREADS // across, 2 * seams - 1))
     block_seams = min(walkers, _BLOCK_SEAMS)
     blocks = (
         Axis(ceil_div(slots, across), (0, across)),
@@ -161,9 +161,7 @@ def _backward(job: Segmented, multiprocessors: int) -> Launch:
     width, incoming = min(_width(job, X), _width(job, OUT)), job.operands[INCOMING]
     grid = _grid(job, width, multiprocessors, _BACKWARD_WALK, job.rows)
     # Where rows lie close together, turns keep a warp's stores together too.
-    turns = math.gcd(
-        grid.walkers, _MOST_TURNS, 1 << (_RUN // max(job.steps[OUT], 1) or 1).bit_length() - 1
-    )
+    turns = math.gcd(grid.walkers, _MOST_TURNS, floor_power_of_two(_RUN // max(job.steps[OUT], 1)))
     along, *others = [axis.strides[INCOMING] for axis in job.columns]
     way = way_to_read(incoming, width, along, [*others, job.steps[INCOMING]])
     columns = in_units_of(width, job.columns)
@@ -204,7 +202,7 @@ def _grid(job: Segmented, width: int, multiprocessors: int, walk: int, most_shar
     across = ceil_div(slots, chunks)
     walkers = THREADS // across
     if backward and across * 4 <= WARP:
-        walkers = 1 << walkers.bit_length() - 1  # so that they can take turns
+        walkers = floor_power_of_two(walkers)  # so that they can take turns
     walk = max(walk, ceil_div(rows, most_shares * walkers))
     return _Grid(slots, across, chunks, walkers, walk, ceil_div(job.rows, walkers * walk))
 

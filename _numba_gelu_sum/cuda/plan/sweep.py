@@ -16,7 +16,7 @@ from ...core.jobs import (
     scaled,
     split,
 )
-from ...core.operands import ITEMSIZE, PACKET, accumulator, ceil_div
+from ...core.operands import ITEMSIZE, PACKET, accumulator, ceil_div, floor_power_of_two
 from .launches import (
     FEW_THREADS,
     WARP,
@@ -100,9 +100,6 @@ class Walk(NamedTuple):
 
 def plan(job: Reduction, family: str, multiprocessors: int) -> tuple[Launch, ...]:
     work = measure(job, family)
-    if scatters_stores(job):
-        job = _in_patches(job, work)
-        work = measure(job, family)
     large = is_large(count(job.kept) * work.terms)
     walk = (walk_large if large else walk_small)(job, work, multiprocessors)
     if walk.parts == 1:
@@ -143,17 +140,17 @@ def measure(job: Reduction, family: str) -> Work:
     if inner < run:
         least_steps = 4 if len(job.operands) == 2 else 8  # each operand adds to a thread's set-up
         affordable = max(steps // least_steps, min(steps // 2, 2))
-        coalescing = _floor_power_of_two(min(ceil_div(run, inner), affordable))
+        coalescing = floor_power_of_two(min(ceil_div(run, inner), affordable))
     return Work(family, size, width, slot_outputs, slots, inner, terms, steps, coalescing)
 
 
-def _in_patches(job: Reduction, work: Work) -> Reduction:
+def in_patches(job: Reduction, family: str) -> Reduction:
     """Reorder the slots where the result is a transpose of x and the sums are short.
 
     A warp that follows x scatters its stores, and one that follows the result scatters its loads.
     So it takes a patch: a few slots along x, and then the same few further along the result.
     """
-    first, *others = job.kept
+    work, (first, *others) = measure(job, family), job.kept
 
     def requests(side: int) -> float:
         """For each output, when the patch has `side` slots along x."""
@@ -175,11 +172,11 @@ def walk_small(job: Reduction, work: Work, multiprocessors: int) -> Walk:
     most_across = min(work.inner, slots, WARP)
     filling = multiprocessors * _RESIDENT // slots
     sharing = max(work.coalescing, min(ceil_div(steps, depth), filling))
-    slices = _floor_power_of_two(2 * sharing - 1)
+    slices = floor_power_of_two(2 * sharing - 1)
     across = min(most_across, max(2, _THREADS // slices))
-    slices, parts = min(slices, _floor_power_of_two(2 * _THREADS // across)), 1
+    slices, parts = min(slices, floor_power_of_two(2 * _THREADS // across)), 1
     if steps > slices * depth * _BATCHES and sharing >= 2 * slices:
-        across, slices = most_across, _floor_power_of_two(FEW_THREADS // most_across)
+        across, slices = most_across, floor_power_of_two(FEW_THREADS // most_across)
         parts = min(ceil_div(sharing, slices), most_parts(job))
     groups = min(FEW_THREADS // (across * slices), ceil_div(slots, across)) or 1
     return Walk(1, depth, across, slices, groups, *_cut(steps, parts, slices * depth, False))
@@ -216,9 +213,9 @@ def walk_large(
     threads = FEW_THREADS if width > 1 and plenty else _THREADS
     if work.family in _COLUMNS and _may_skip_loads(job):
         # Masks make the blocks' work uneven, and smaller blocks share it out better.
-        narrow = _floor_power_of_two(max(_RUN // PACKET, _THREADS // max(sharing, 1)))
+        narrow = floor_power_of_two(max(_RUN // PACKET, _THREADS // max(sharing, 1)))
         across, threads = min(across, narrow), FEW_THREADS
-    slices = _floor_power_of_two(min(sharing, threads * 3 // 2 // across))
+    slices = floor_power_of_two(min(sharing, threads * 3 // 2 // across))
     groups = max(1, min(threads // (across * slices), ceil_div(owners, across)))
 
     # What one block cannot share out goes to several, and costs scratch and a second pass.
@@ -304,7 +301,3 @@ def launch(job: Reduction, work: Work, walk: Walk, part_stride: int = 0) -> Laun
         ),
         parts * part_stride,
     )
-
-
-def _floor_power_of_two(n: int) -> int:
-    return 1 << (n or 1).bit_length() - 1

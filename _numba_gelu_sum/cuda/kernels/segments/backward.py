@@ -10,6 +10,7 @@ from ....numerics.arithmetic import Function
 from ...plan import Variant
 from .. import intrinsics
 from ..intrinsics import FIRST_STRIDE
+from ..operands import given_address
 from . import parts
 
 
@@ -21,9 +22,8 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
 
     operands = parts.operands_of(variant, arithmetic)
     load_incoming, load_rows = operands.load_held, parts.row_loader(operands, depth, arithmetic)
-    itself = jit(lambda address, j: address)
-    store = operands.storer(variant.target, width, itself, operands.add)
-    store_zeros = operands.storer(variant.target, width, itself, None)
+    store = operands.storer(variant.target, width, given_address(arithmetic), operands.add)
+    store_zeros = operands.storer(variant.target, width, given_address(arithmetic), None)
     held_words, batch_words = operands.held_words, depth * operands.words
 
     @jit
