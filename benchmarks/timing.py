@@ -7,6 +7,7 @@ import statistics
 import time
 import warnings
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 
@@ -47,10 +48,12 @@ def compiled_peers(
     eager: Callable[..., torch.Tensor], device: str, autotuned: bool = False
 ) -> dict[str, Callable[..., torch.Tensor]]:
     torch.compiler.reset()  # compiling is lazy, so this forgets only earlier cases
-    modes: dict[str, str | None] = {"compile": None}
-    if autotuned and device == "cuda":  # on a CPU only matrix products are tuned
-        modes["autotune"] = "max-autotune-no-cudagraphs"
-    return {name: torch.compile(eager, mode=mode, dynamic=False) for name, mode in modes.items()}
+    settings: dict[str, dict[str, Any]] = {"compile": {}}
+    if device == "cpu":  # or PyTorch 2.11 reuses code that it cached for another thread count
+        settings["compile"] = {"options": {"cpp.threads": torch.get_num_threads()}}
+    elif autotuned:  # on a CPU only matrix products are tuned
+        settings["autotune"] = {"mode": "max-autotune-no-cudagraphs"}
+    return {name: torch.compile(eager, dynamic=False, **each) for name, each in settings.items()}
 
 
 def as_graph(call: Call) -> Call:
