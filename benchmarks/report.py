@@ -40,7 +40,8 @@ def on_gpu(run: Row) -> bool:
 
 
 def place(run: Row) -> str:
-    return run["device"].split()[1] if on_gpu(run) else f"{run['threads']} {run['device']} cores"
+    words = run["device"].replace("(R)", "").split()
+    return words[1] if on_gpu(run) else f"{run['threads']} {' '.join(words[:2])} cores"
 
 
 def select(run: Row, *groups: str, **wanted: object) -> list[Row]:
@@ -98,7 +99,7 @@ def table(run: Row, header: Iterable[str], rows: Iterable[Iterable[object]]) -> 
 def machines(runs: list[Row]) -> str:
     def line(run: Row) -> str:
         versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
-        where = run["device"] if on_gpu(run) else place(run)
+        where = run["device"] if on_gpu(run) else f"{run['device']}, {run['threads']} cores"
         rate = f"a copy moves {run['copy_rate'] / 1e9:,.0f} GB/s"
         return f"- {where}; {rate}. {versions}; seed {run['seed']}.\n"
 
