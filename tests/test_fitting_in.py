@@ -106,9 +106,11 @@ def test_a_rocm_build_is_traced_without_our_operators(monkeypatch):
     from torch._subclasses import FakeTensorMode
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    monkeypatch.setattr(torch.version, "hip", "7.0")
     with FakeTensorMode():
-        graph = make_fx(lambda x: gelu_sum(x))(torch.empty(5, 7, device="cuda"))
+        # Even a fake tensor starts a real GPU, which fails once the build pretends to be ROCm.
+        x = torch.empty(5, 7, device="cuda")
+        monkeypatch.setattr(torch.version, "hip", "7.0")
+        graph = make_fx(lambda x: gelu_sum(x))(x)
     assert "aten.gelu" in graph.code and "numba_gelu_sum" not in graph.code
 
 
