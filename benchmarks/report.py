@@ -82,8 +82,8 @@ def gains(rows: Iterable[Row], peer: str, clock: str = "device") -> list[float]:
 
 
 def middle(figures: list[float]) -> str:
-    if not figures:
-        return ""
+    if len(figures) < 2:
+        return "".join(f"{figure:.2f}" for figure in figures)
     return f"{statistics.geometric_mean(figures):.2f} ({statistics.median(figures):.2f})"
 
 
@@ -127,8 +127,7 @@ def large(run: Row, group: str, single: bool) -> list[Row]:
 
 def headline(run: Row) -> str:
     def line(label: str, rows: list[Row], clock: str) -> list[str]:
-        each = (gains(rows, peer, clock) for peer in ("eager", "compile"))
-        return [label, *(middle(some) if some[1:] else f"{some[0]:.2f}" for some in each)]
+        return [label, *(middle(gains(rows, peer, clock)) for peer in ("eager", "compile"))]
 
     kinds = [("(4, 14, 40) float32, wall time", select(run, "small", backward=False), "wall")]
     if on_gpu(run):
@@ -142,9 +141,7 @@ def headline(run: Row) -> str:
             row for row in select(run, "medium", "forward", **plain) if row["x_bytes"] >= 1 << 20
         ]
         kinds = [("From 1 MB up, float32", rows, "wall")]
-    lines = (
-        line(label, rows, clock) for label, rows, clock in kinds if gains(rows, "compile", clock)
-    )
+    lines = (line(label, rows, clock) for label, rows, clock in kinds if rows)
     return table(run, ["speed-up of one call", "over eager", "over `torch.compile`"], lines)
 
 
@@ -192,7 +189,8 @@ def losses(run: Row) -> str:
 
 def furthest(run: Row) -> str:
     names = "ours", "compile", "eager"
-    rows = (row for row in select(run, *_GROUPS, "forms") if row["floor"] > _LARGE)
+    groups = _GROUPS.keys() - {"segments"}  # those have a table of their own
+    rows = (row for row in select(run, *groups, "forms") if row["floor"] > _LARGE)
     lines = (
         [job(row), *(f"{ratio(row, n):.2f}" if n in row["results"] else "" for n in names)]
         for row in sorted(rows, key=ratio, reverse=True)[:8]
