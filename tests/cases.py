@@ -81,6 +81,9 @@ AWKWARD = [
     Case("shifted", (6403, 3), 0, split=True, offset=1),
     Case("columns", (6405, 5), 0, split=True),
     Case("columns", (2, 3204, 6), 1, split=True),
+    Case("rows", (9, 37, 8), (0, 2)),
+    Case("strided", (40, 19, 3), (0, 2)),
+    Case("transposing", (3, 32, 67), 0, swapped=(1, 2)),
     Case("transposing", (5, 61, 119), 0, swapped=(1, 2)),
     Case("transposing", (3, 2, 32, 2, 64), (0, 3), swapped=(2, 4), offset=1),
     Case("transposing", (3, 32, 400), 0, swapped=(1, 2)),
@@ -169,7 +172,8 @@ def operand_shapes(case):
 def planned_as_large(large=True):
     """Give inputs small enough to test in numbers the thread shapes of large ones."""
     plan_cache.clear()
-    with mock.patch.object(plan.sweep, "_SMALL", 0 if large else plan.sweep._SMALL):
+    lowered = mock.patch.multiple(plan.sweep, _SMALL=0, _MANY_PIECES=0)
+    with lowered if large else contextlib.nullcontext():
         yield
     plan_cache.clear()
 

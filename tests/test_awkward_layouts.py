@@ -69,6 +69,14 @@ def test_a_transposed_gradient_is_turned_in_patches(emulator, case, dtype):
     assert_right_gradient(gradient, x, incoming, case.dim, mean=True)
 
 
+@pytest.mark.parametrize(("rows", "family"), [(40, "transposing backward"), (41, "backward")])
+def test_patches_may_overlap_more_where_gathering_would_be_slow(emulator, rows, family):
+    x, incoming = torch.randn(2, rows, 264).mT, torch.randn(264, rows)
+    gradient, (launch,) = emulator.gradient(incoming, x, 0)
+    assert launch.variant.family == family
+    assert_right_gradient(gradient, x, incoming)
+
+
 def test_patches_that_would_mostly_overlap_are_not_used():
     (launch,) = gpu_launches(torch.empty(5, 40, 72).mT, 0)
     assert launch.variant.family == "columns"
@@ -81,6 +89,12 @@ def test_each_case_on_a_gpu(case, dtype):
     assert_right_with_gradients(gelu_mean, case.tensor(dtype, "cuda"), case.dim)
     x = case.tensor(dtype, "cuda").random_(8, 100)
     assert torch.equal(gelu_sum(x, case.dim, dtype=torch.float32), x.float().sum(case.dim))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_gradient_in_patches_that_mostly_overlap_on_a_gpu(dtype):
+    assert_right_with_gradients(gelu_mean, torch.randn(2, 40, 264, device="cuda").to(dtype).mT, 0)
 
 
 @pytest.mark.gpu

@@ -48,6 +48,13 @@ def test_a_transposed_result_is_walked_in_patches(case):
     assert 1 < along_x.size <= 8 and along_result.strides[OUT] == 4
 
 
+@pytest.mark.parametrize("piece", [3, 8, 16])
+def test_a_block_joins_short_pieces_only_in_a_large_input(piece):
+    large, medium = (gpu_plan((rows, 1024, piece), (0, 2))[1][0] for rows in (65536, 1024))
+    assert large.block[0] * piece * 4 > 128
+    assert medium.block[0] == 1
+
+
 def test_a_new_size_needs_no_new_kernel():
     shapes = [(r, b, d) for r in (9, 64, 1001) for b in (300, 1024) for d in (256, 4104)]
     assert len({gpu_plan(shape, 0)[1][0].variant for shape in shapes}) == 1

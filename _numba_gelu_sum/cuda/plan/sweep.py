@@ -44,6 +44,7 @@ _RUN = 128  # bytes that neighbouring threads should read side by side
 _SPLIT_BLOCKS = 24  # for each multiprocessor, at most, from splitting a reduction
 _SPLIT_SHARE = 400  # bytes of x for each byte of partial sums, at least, once the GPU is full
 _MEDIUM_BYTES, _MEDIUM_STEPS = 32 << 20, 2048  # up to here short runs cost less than a second pass
+_MANY_PIECES = 3 << 20  # short pieces in x, from which joining them repays a second pass
 _SMALL = 1 << 21  # elements, up to which the longest chain of loads sets the time
 _LOADS_PER_STORE = 1.5  # scattered loads that take as long as one scattered store
 _TAPER = 4  # how much shorter the last parts of a split are
@@ -198,8 +199,9 @@ def walk_large(
     often = min(_WAVES * resident // owners, steps // (depth * _BATCHES))
     sharing = max(coalescing, once, often)
 
-    across = min(inner, owners, WARP)
-    if across < min(inner, owners) and owners < _THREADS:
+    pieces = _pieces_to_join(job, work)
+    across = min(inner * pieces, owners, WARP)
+    if (across < min(inner, owners) or pieces > 1) and owners < _THREADS:
         across = ceil_div(owners, ceil_div(owners, across))  # no nearly empty last block
     medium = slots * steps * width * size <= _MEDIUM_BYTES and steps <= _MEDIUM_STEPS
     if (medium and width > 1) or adding:
@@ -210,7 +212,7 @@ def walk_large(
         sharing *= 2  # a second pass is all latency: aim at one batch for each thread
 
     plenty = across * sharing < _THREADS or owners * (FEW_THREADS // across) >= 5 * resident
-    threads = FEW_THREADS if width > 1 and plenty else _THREADS
+    threads = FEW_THREADS if width > 1 and plenty and pieces == 1 else _THREADS
     if work.family in _COLUMNS and _may_skip_loads(job):
         # Masks make the blocks' work uneven, and smaller blocks share it out better.
         narrow = floor_power_of_two(max(_RUN // PACKET, _THREADS // max(sharing, 1)))
@@ -229,6 +231,19 @@ def walk_large(
     return Walk(lanes, depth, across, slices, groups, *_cut(steps, parts, batch, taper))
 
 
+def _pieces_to_join(job: Reduction, work: Work) -> int:
+    """How many neighbouring sums a block takes, where each is made of short pieces far apart.
+
+    Such are the sums of (N, C, 3, 3) over all but C: alone, each would use a fraction of every
+    run that it fetches.
+    """
+    inside, outside = job.reduced[0].strides[X], job.reduced[-1].strides[X]
+    piece = min([step[X] for _, step in job.kept if inside < step[X] < outside], default=_RUN)
+    x_bytes = work.slots * work.steps * work.width * work.size
+    worthwhile = piece <= _RUN // 2 and x_bytes > piece * _MANY_PIECES
+    return floor_power_of_two(2 * _RUN // piece) if worthwhile else 1
+
+
 def _may_skip_loads(job: Reduction) -> bool:
     roles = [operand.role for operand in job.operands]
     return "weight" in roles and "gradient" not in roles
@@ -244,8 +259,14 @@ def _cut(steps: int, parts: int, batch: int, taper: bool) -> tuple[int, tuple[in
     return parts, (long_parts, long_steps, short_steps)
 
 
+def _steps_are_dear(job: Reduction, work: Work) -> bool:
+    """Whether finding a step outweighs its load, so that lanes should share the finding."""
+    small_loads = work.size == 2 or job.reduced[0].size * work.size < _RUN
+    return len(job.reduced) > 1 and work.inner == 1 and small_loads
+
+
 def _thread_shape(job: Reduction, work: Work) -> tuple[int, int]:
-    if work.family == "strided" and work.slots < 64:
+    if work.family == "strided" and work.slots < (16 if _steps_are_dear(job, work) else 64):
         return _FEW_OUTPUTS_SHAPE
     if work.family == "strided" and len(job.operands) > 2:
         return _SEVERAL_OPERANDS_SHAPE

@@ -4,14 +4,15 @@ import math
 from typing import NamedTuple
 
 from ...core.jobs import OUT, Axis, Elementwise, Reduction, X, count
-from ...core.operands import ITEMSIZE, accumulator, ceil_div
+from ...core.operands import ITEMSIZE, PACKET, accumulator, ceil_div
 from .launches import WARP, Axes, Index, Int64, Launch, Read, Real, Variant, index_bits, padded
 
 WARPS = 8
 _ACROSS = 2  # loads that a thread makes side by side
 _DEPTH = 2
 _PAIRED_COLUMNS = 384  # from which patches twice as wide still overlap little
-_MOST_OVERLAP = 1.3  # the patches' area over the array's
+_MOST_OVERLAP, _MOST_OVERLAP_IF_NEEDED = 1.3, 2  # the patches' area over the array's
+_CACHED_COLUMNS, _CACHED_BYTES = 256, 192 << 10  # of an incoming gradient, that L1 serves well
 _FEWEST_STEPS, _MOST_STEPS = 4, 32  # for a block of a backward pass, if there are so many
 _BLOCKS = 16  # for each multiprocessor, that a backward pass aims at
 
@@ -52,6 +53,15 @@ def backward(job: Elementwise, multiprocessors: int) -> Launch | None:
     return _launch(job, kept, reduced, part_steps, job.scale, 1) if kept else None
 
 
+def _needs_patches(job: Reduction | Elementwise, columns: Axis, rows: Axis) -> bool:
+    """Whether the kernel that would run in their place is several times slower than the memory."""
+    if job.kind == "reduction":  # the sweep would have narrow loads as well as scattered stores
+        return columns.size * columns.strides[X] % PACKET != 0
+    # The incoming gradient would be gathered through L1, where round strides meet in few banks.
+    too_large = columns.size * rows.size * rows.strides[1] > _CACHED_BYTES
+    return columns.size > _CACHED_COLUMNS and (too_large or columns.strides[1] % PACKET == 0)
+
+
 def _launch(
     job: Reduction | Elementwise,
     kept: tuple[Axis, ...],
@@ -72,7 +82,8 @@ def _launch(
     width, steps = WARP * _ACROSS * together, count(reduced)
     across, down = ceil_div(columns.size, width), ceil_div(rows.size, WARP)
     covered = across * width * down * WARP / (columns.size * rows.size)
-    if columns.size < width or rows.size < WARP or covered > _MOST_OVERLAP:
+    most = _MOST_OVERLAP_IF_NEEDED if _needs_patches(job, columns, rows) else _MOST_OVERLAP
+    if columns.size < width or rows.size < WARP or covered > most:
         return None
 
     others.remove(rows)
