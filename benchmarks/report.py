@@ -82,8 +82,10 @@ def gains(rows: Iterable[Row], peer: str, clock: str = "device") -> list[float]:
 
 
 def middle(figures: list[float]) -> str:
-    if len(figures) < 2:
-        return "".join(f"{figure:.2f}" for figure in figures)
+    if not figures:
+        return ""
+    if len(figures) == 1:
+        return f"{figures[0]:.2f}"
     return f"{statistics.geometric_mean(figures):.2f} ({statistics.median(figures):.2f})"
 
 
