@@ -83,11 +83,19 @@ AWKWARD = [
     Case("columns", (2, 3204, 6), 1, split=True),
     Case("rows", (9, 37, 8), (0, 2)),
     Case("strided", (40, 19, 3), (0, 2)),
-    Case("transposing", (3, 32, 67), 0, swapped=(1, 2)),
-    Case("transposing", (5, 61, 119), 0, swapped=(1, 2)),
-    Case("transposing", (3, 2, 32, 2, 64), (0, 3), swapped=(2, 4), offset=1),
-    Case("transposing", (3, 32, 400), 0, swapped=(1, 2)),
 ]
+# Likewise. The first three have full patches, and the others patches that are cut to fit.
+TRANSPOSED = [
+    Case("transposing", (5, 32, 119), 0, swapped=(1, 2)),
+    Case("transposing", (2, 2, 32, 2, 64), (0, 3), swapped=(2, 4), offset=1),
+    Case("transposing", (2, 32, 128), 0, swapped=(1, 2)),
+    Case("transposing", (3, 35, 67), 0, swapped=(1, 2)),
+    Case("transposing", (3, 701, 3), 0, swapped=(1, 2)),
+    Case("transposing", (3, 9, 482), 0, swapped=(1, 2)),
+    Case("transposing", (2, 66, 72), 0, swapped=(1, 2)),
+]
+# Its incoming gradient is used often enough to be copied into x's order.
+REORDERED = Case("transposing", (2, 16, 5, 67), 1, swapped=(2, 3))
 TAPERED = Case("rows", (8, 4_000_000), 1, split=True)  # so large that its last parts are short
 
 
@@ -169,10 +177,13 @@ def operand_shapes(case):
 
 
 @contextlib.contextmanager
-def planned_as_large(large=True):
-    """Give inputs small enough to test in numbers the thread shapes of large ones."""
+def planned_as_large(large=True, huge=False):
+    """Give inputs small enough to test in numbers the thread shapes of large ones.
+
+    Only a `huge` one has its short pieces joined.
+    """
     plan_cache.clear()
-    lowered = mock.patch.multiple(plan.sweep, _SMALL=0, _MANY_PIECES=0)
+    lowered = mock.patch.multiple(plan.sweep, _SMALL=0, **({"_MANY_PIECES": 0} if huge else {}))
     with lowered if large else contextlib.nullcontext():
         yield
     plan_cache.clear()

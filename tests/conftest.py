@@ -107,3 +107,9 @@ def python(tmp_path):
         return done.stdout.strip()
 
     return run
+
+
+@pytest.fixture
+def emulator():
+    pytest.importorskip("numba_cuda", reason="needs numba-cuda")
+    return pytest.importorskip("emulator")

@@ -78,6 +78,7 @@ def _integer(bits):
         assert -(1 << bits - 1) <= value < 1 << bits - 1
         return int(value)
 
+    cast.dtype = np.dtype(np.int64)  # for an array of them
     return cast
 
 
@@ -147,6 +148,7 @@ _INTRINSICS = SimpleNamespace(
     arithmetic=functools.cache(_Arithmetic),
     integer=_integer,
     locate=_locate,
+    advance=lambda address, steps, stride: address + int(steps) * stride,
     join_halves=lambda a, b: ctypes.c_int32(a >> 16 & 0xFFFF | b << 16).value,
     loader=_loader,
     storer=_storer,

@@ -11,8 +11,10 @@ import torch
 from cases import (
     AWKWARD,
     FAMILIES,
+    REORDERED,
     SMALL_OF_EACH,
     TAPERED,
+    TRANSPOSED,
     Case,
     assert_right,
     assert_right_gradient,
@@ -26,9 +28,9 @@ from segment_cases import LENGTHS, assert_right_with_gradient, offsets_of, wild_
 from numba_gelu_sum import gelu_mean, gelu_segment_sum, gelu_sum
 
 
-def dense(case, dtype, large):
+def dense(case, dtype, large, huge=False):
     x = case.tensor(dtype, "cuda").requires_grad_()
-    with planned_as_large(large):
+    with planned_as_large(large, huge):
         result = gelu_sum(x, case.dim)
         incoming = torch.randn_like(result)
         (gradient,) = torch.autograd.grad(result, x, incoming)
@@ -64,8 +66,8 @@ def checks():
     cases = Case("plain", (4, 14, 40), 0), *FAMILIES, TAPERED
     for arguments in itertools.product(cases, (torch.float32, torch.bfloat16), (False, True)):
         yield functools.partial(dense, *arguments)
-    for case in AWKWARD:
-        yield functools.partial(dense, case, torch.bfloat16, True)
+    for case in (*AWKWARD, *TRANSPOSED, REORDERED):
+        yield functools.partial(dense, case, torch.bfloat16, True, True)
     cases = *SMALL_OF_EACH, *(case for case in FAMILIES if case.split)
     for arguments in itertools.product(cases, ("all", "reduced")):
         yield functools.partial(weighted, *arguments)

@@ -1,4 +1,4 @@
-"""The GPU's kernels for odd sizes and transposes, which only large inputs get."""
+"""The GPU's kernels for odd sizes, which only large inputs get."""
 
 import pytest
 import torch
@@ -7,7 +7,6 @@ from cases import (
     assert_right,
     assert_right_gradient,
     assert_right_with_gradients,
-    gpu_launches,
     operand_shapes,
     planned_as_large,
     weights,
@@ -16,15 +15,9 @@ from cases import (
 from numba_gelu_sum import gelu_mean, gelu_sum
 
 
-@pytest.fixture
-def emulator():
-    pytest.importorskip("numba_cuda", reason="needs numba-cuda")
-    return pytest.importorskip("emulator")
-
-
 @pytest.fixture(autouse=True)
 def large():
-    with planned_as_large():
+    with planned_as_large(huge=True):
         yield
 
 
@@ -59,29 +52,6 @@ def test_a_backward_pass_over_odd_rows(emulator, offset, way):
     assert_right_gradient(gradient, x, incoming.half())
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
-@pytest.mark.parametrize("case", AWKWARD[-3:], ids=str)
-def test_a_transposed_gradient_is_turned_in_patches(emulator, case, dtype):
-    x = case.tensor(dtype, "cpu")
-    incoming = torch.randn(x.sum(case.dim).shape)
-    gradient, (launch,) = emulator.gradient(incoming, x, case.dim, mean=True)
-    assert launch.variant.family == "transposing backward"
-    assert_right_gradient(gradient, x, incoming, case.dim, mean=True)
-
-
-@pytest.mark.parametrize(("rows", "family"), [(40, "transposing backward"), (41, "backward")])
-def test_patches_may_overlap_more_where_gathering_would_be_slow(emulator, rows, family):
-    x, incoming = torch.randn(2, rows, 264).mT, torch.randn(264, rows)
-    gradient, (launch,) = emulator.gradient(incoming, x, 0)
-    assert launch.variant.family == family
-    assert_right_gradient(gradient, x, incoming)
-
-
-def test_patches_that_would_mostly_overlap_are_not_used():
-    (launch,) = gpu_launches(torch.empty(5, 40, 72).mT, 0)
-    assert launch.variant.family == "columns"
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("case", AWKWARD, ids=str)
@@ -89,12 +59,6 @@ def test_each_case_on_a_gpu(case, dtype):
     assert_right_with_gradients(gelu_mean, case.tensor(dtype, "cuda"), case.dim)
     x = case.tensor(dtype, "cuda").random_(8, 100)
     assert torch.equal(gelu_sum(x, case.dim, dtype=torch.float32), x.float().sum(case.dim))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_a_gradient_in_patches_that_mostly_overlap_on_a_gpu(dtype):
-    assert_right_with_gradients(gelu_mean, torch.randn(2, 40, 264, device="cuda").to(dtype).mT, 0)
 
 
 @pytest.mark.gpu

@@ -9,6 +9,7 @@ import torch
 from cases import (
     AWKWARD,
     FAMILIES,
+    TRANSPOSED,
     PlanningBackend,
     backward_job,
     gpu_launches,
@@ -133,7 +134,7 @@ def test_segment_kernels_load_wide_and_stay_in_float32_registers(dtype, capabili
 
 
 @pytest.mark.parametrize("capability", [(9, 0), thorough((7, 5))], ids=str)
-@pytest.mark.parametrize("case", [AWKWARD[0], AWKWARD[-2]], ids=str)
+@pytest.mark.parametrize("case", [AWKWARD[0], TRANSPOSED[0], TRANSPOSED[-1]], ids=str)
 @planned_as_large()
 def test_kernels_for_awkward_layouts_stay_in_float32_registers(case, capability):
     x, request = case.tensor(torch.bfloat16, "cpu"), passes.Request((0,), False, 1, "none")

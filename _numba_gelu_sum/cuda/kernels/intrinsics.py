@@ -140,6 +140,17 @@ def locate(typing: Any, index: Any, axes: Any) -> Any:
     return types.UniTuple(types.int64, len(fields[FIRST_STRIDE:]))(scalar, axes), generate
 
 
+@intrinsic
+def advance(typing: Any, address: Any, steps: Any, stride: Any) -> Any:
+    """address + steps * stride as one instruction, so that no register pair keeps the product."""
+    text = f"mad.{'wide.s32' if steps.bitwidth == 32 else 'lo.s64'} $0, $2, $3, $1;"
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _ptx(builder, text, [_I64], list(args))
+
+    return types.int64(types.int64, steps, steps), generate
+
+
 def _access(dtype: str, width: int) -> tuple[str, int]:
     """The PTX type of an access to `width` elements, and the number of registers it takes."""
     bits = min(64 if ITEMSIZE[dtype] == 8 else 32, 8 * width * ITEMSIZE[dtype])

@@ -1,8 +1,8 @@
 """Which kernel, and which grid. Pure: the same layout on the same GPU gives the same plan."""
 
-from ...core.jobs import Axis, Job, Reduction, X, count
+from ...core.jobs import Axis, Elementwise, Job, Reduction, X, count
 from ...core.operands import ITEMSIZE, PACKET
-from . import backward, folds, plain, segments, sweep, tiles, transposing
+from . import backward, folds, plain, reordering, segments, sweep, tiles, transposing
 from .launches import Launch, Read, Variant
 
 __all__ = ["Launch", "Read", "Variant", "fuses", "plan"]
@@ -16,9 +16,7 @@ def plan(job: Job, multiprocessors: int) -> tuple[Launch, ...]:
     if job.kind == "segmented":
         return segments.plan(job, multiprocessors)
     if job.kind == "elementwise":
-        large = sweep.is_large(count(job.axes[X]))
-        turned = large and transposing.backward(job, multiprocessors)
-        return (turned or backward.plan(job, large),)
+        return _for_gradient(job, multiprocessors)
     family = _family(job)
     if family == "plain":
         return (plain.plan(job),)
@@ -31,10 +29,21 @@ def plan(job: Job, multiprocessors: int) -> tuple[Launch, ...]:
     return sweep.plan(job, family, multiprocessors)
 
 
+def _for_gradient(job: Elementwise, multiprocessors: int) -> tuple[Launch, ...]:
+    if not sweep.is_large(count(job.axes[X])):
+        return (backward.plan(job, large=False),)
+    if reordering.pays(job):
+        copy, in_order, copy_bytes = reordering.split(job)
+        turned = transposing.forward(copy, whole_packets=False)
+        first = (turned,) if turned else plan(copy, multiprocessors)
+        return *first, backward.plan(in_order, large=True)._replace(partial_bytes=copy_bytes)
+    return (transposing.backward(job, multiprocessors) or backward.plan(job, large=True),)
+
+
 def _for_transposed(job: Reduction, family: str, multiprocessors: int) -> tuple[Launch, ...]:
-    # A block takes whole sums, so longer ones need more outputs to fill the GPU evenly.
-    large = sweep.is_large(16 * count(job.kept) // max(count(job.reduced), 4))
-    if large and job.term.function != "identity" and (launch := transposing.forward(job)):
+    if job.term.function != "identity" and (
+        launch := transposing.forward(job, whole_packets=family == "columns")
+    ):
         return (launch,)
     return sweep.plan(sweep.in_patches(job, family), family, multiprocessors)
 

@@ -17,7 +17,7 @@ from .launches import (
     way_to_read,
 )
 
-_SHEET = 1 << 20  # bytes of incoming gradient that are worth keeping in L2
+_SHEET = 2 << 20  # bytes of incoming gradient, from which L2 needs help to keep it
 _DEPTH = 2
 _USUAL_RANKS = {"incoming": 3, "weight": 2, "total": 2}  # for a masked (batch, length, features)
 

@@ -42,6 +42,7 @@ class Variant(NamedTuple):
     ranks: tuple[int, ...] = ()  # the number of axes in each group
     reads: tuple[Read, ...] = ()  # of the operands besides out; a reduction leaves out x too
     slot_outputs: int = 1  # outputs that one load adds to
+    full_patch: bool = False  # a transposing kernel's patch has the one shape that `lanes` gives
 
 
 class Launch(NamedTuple):

@@ -199,11 +199,12 @@ def walk_large(
     often = min(_WAVES * resident // owners, steps // (depth * _BATCHES))
     sharing = max(coalescing, once, often)
 
-    pieces = _pieces_to_join(job, work)
+    x_bytes = slots * steps * width * size
+    pieces = _pieces_to_join(job, x_bytes)
     across = min(inner * pieces, owners, WARP)
     if (across < min(inner, owners) or pieces > 1) and owners < _THREADS:
         across = ceil_div(owners, ceil_div(owners, across))  # no nearly empty last block
-    medium = slots * steps * width * size <= _MEDIUM_BYTES and steps <= _MEDIUM_STEPS
+    medium = x_bytes <= _MEDIUM_BYTES and steps <= _MEDIUM_STEPS
     if (medium and width > 1) or adding:
         # Rather than split, spread the slots over more blocks.
         filling = max(ceil_div(owners * _THREADS, resident), _THREADS * depth // max(steps, 1))
@@ -212,7 +213,7 @@ def walk_large(
         sharing *= 2  # a second pass is all latency: aim at one batch for each thread
 
     plenty = across * sharing < _THREADS or owners * (FEW_THREADS // across) >= 5 * resident
-    threads = FEW_THREADS if width > 1 and plenty and pieces == 1 else _THREADS
+    threads = FEW_THREADS if width > 1 and plenty else _THREADS
     if work.family in _COLUMNS and _may_skip_loads(job):
         # Masks make the blocks' work uneven, and smaller blocks share it out better.
         narrow = floor_power_of_two(max(_RUN // PACKET, _THREADS // max(sharing, 1)))
@@ -231,7 +232,7 @@ def walk_large(
     return Walk(lanes, depth, across, slices, groups, *_cut(steps, parts, batch, taper))
 
 
-def _pieces_to_join(job: Reduction, work: Work) -> int:
+def _pieces_to_join(job: Reduction, x_bytes: int) -> int:
     """How many neighbouring sums a block takes, where each is made of short pieces far apart.
 
     Such are the sums of (N, C, 3, 3) over all but C: alone, each would use a fraction of every
@@ -239,7 +240,6 @@ def _pieces_to_join(job: Reduction, work: Work) -> int:
     """
     inside, outside = job.reduced[0].strides[X], job.reduced[-1].strides[X]
     piece = min([step[X] for _, step in job.kept if inside < step[X] < outside], default=_RUN)
-    x_bytes = work.slots * work.steps * work.width * work.size
     worthwhile = piece <= _RUN // 2 and x_bytes > piece * _MANY_PIECES
     return floor_power_of_two(2 * _RUN // piece) if worthwhile else 1
 

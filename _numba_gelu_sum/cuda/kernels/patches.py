@@ -1,0 +1,120 @@
+"""How the threads of a transposing kernel share out a patch, and walk x.
+
+The patch is counted through in the order of whichever array is touched, line after line, and each
+warp takes one stretch of that count. So it touches neighbouring elements, whatever the shape.
+
+A *share* says where a thread's kth load or element is. share(k, order) gives whether it exists,
+its offset in the array, and its address in shared memory. There, the next one in a line is `near`
+bytes on, and the next line `far`.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from ...core.jobs import X
+from ...core.operands import ITEMSIZE, accumulator
+from ...numerics.arithmetic import Function
+from ..plan import Variant
+from ..plan.launches import WARP
+from ..plan.patches import FULL_HEIGHT, full_loads, staged_strides
+from . import intrinsics
+from .operands import Operands
+
+
+class Patch:
+    def __init__(self, variant: Variant, capability: tuple[int, int], small_dtype: str) -> None:
+        self.variant, self.sums = variant, accumulator(variant.term.dtype)
+        self.arithmetic = intrinsics.arithmetic(variant.term.dtype, capability)
+        self._index = index = intrinsics.integer(variant.index_bits)
+        locate = intrinsics.locate
+        size, small_size = ITEMSIZE[variant.source], ITEMSIZE[small_dtype]
+
+        def corner(plan: Any) -> Any:
+            """The offsets of the block's patch in x and in the small array."""
+            column, row, in_x, in_small = locate(index(cuda.blockIdx.x), plan.blocks)
+            column, row = min(column, plan.last_column), min(row, plan.last_row)
+            in_x += row * plan.row_stride + column * size
+            return in_x, in_small + column * plan.column_stride + row * small_size
+
+        self.corner = self.arithmetic.jit(corner)
+        lanes, elements = variant.lanes, variant.lanes * variant.width
+        if variant.full_patch:
+            loads = full_loads(lanes)
+            to_column, to_load, to_row = staged_strides(loads, variant.width, self.sums)
+            self.share_of_x = self._fixed_share(lanes, loads, to_load, to_row)
+            self.share_of_small = self._fixed_share(elements, FULL_HEIGHT, to_row, to_column)
+        else:
+            self.share_of_x, self.share_of_small = map(self._any_share, (lanes, elements))
+
+    def _any_share(self, each: int) -> Function:
+        """For threads that have so many loads or elements `each`."""
+        index, int32, locate = self._index, intrinsics.integer(32), intrinsics.locate
+        shared_memory = intrinsics.shared_memory()
+
+        def share(k: Any, order: Any) -> Any:
+            (length, magic, shift, _, near), (lines, _, _, pitch, far) = order
+            first = index(cuda.threadIdx.y * each * WARP + cuda.threadIdx.x)
+            wanted, end = index(first + k * WARP), index(length * lines)
+            at = min(wanted, index(end - 1))  # the last again, so that no load needs a test
+            counting = (length, magic, shift, index(0)), (length, magic, shift, index(1))
+            line = index(locate(at, counting)[0])
+            staged = shared_memory() + at * near + line * index(far - length * near)
+            return wanted < end, index(at + line * index(pitch - length)), int32(staged)
+
+        return self.arithmetic.jit(share)
+
+    def _fixed_share(self, each: int, length: int, near: int, far: int) -> Function:
+        """The same with no division, which would take as long as a very short sum."""
+        index, int32, lines = self._index, intrinsics.integer(32), each * WARP // length
+        shared_memory = intrinsics.shared_memory()
+
+        def share(k: Any, order: Any) -> Any:
+            at, line = cuda.threadIdx.x, int32(cuda.threadIdx.y * lines)
+            along, down, pitch = k * WARP % length, k * WARP // length, order[1][3]
+            staged = int32(shared_memory() + at * near + line * far) + along * near + down * far
+            return True, index(index(at + line * pitch) + down * pitch + along), int32(staged)
+
+        return self.arithmetic.jit(share)
+
+    def walker(self, operands: Operands, action: Function) -> Function:
+        """walk(held, plan, x, out) loads the patch at address x, step by step.
+
+        For each load it calls action(place, the address as far from `out` as the load is from x).
+        """
+        jit, depth, lanes = self.arithmetic.jit, self.variant.depth, self.variant.lanes
+        index, share, batch_words = self._index, self.share_of_x, depth * lanes * operands.words
+        load_steps, use_steps = map(self._for_each_load, (operands.load_rest, action))
+
+        def walk(held: Any, plan: Any, x: Any, out: Any) -> None:
+            offsets, words = cuda.local.array(lanes, index), cuda.local.array(batch_words, np.int32)
+            for lane in range(lanes):
+                offsets[lane] = share(lane, plan.along_x)[1]
+            step = index(cuda.blockIdx.y * plan.part_steps)
+            end = min(index(step + plan.part_steps), plan.steps)
+            while step < end:
+                load_steps((step, end, x, plan, (offsets, held, words)))
+                use_steps((step, end, out, plan, (offsets, held, words)))
+                step = index(step + depth)
+
+        return jit(walk)
+
+    def _for_each_load(self, action: Function) -> Function:
+        jit, index, lanes = self.arithmetic.jit, self._index, self.variant.lanes
+        locate, advance = intrinsics.locate, intrinsics.advance
+
+        @jit
+        def at_lane(lane: Any, d: Any, first: Any, plan: Any, registers: Any) -> None:
+            offsets, held, words = registers
+            place = held, lane, words, d * lanes + lane, plan.factor
+            action(place, advance(first, offsets[lane], plan.load_bytes))
+
+        at_lanes = intrinsics.unrolled(lanes, at_lane)
+
+        @jit
+        def at_step(d: Any, step: Any, end: Any, first: Any, plan: Any, registers: Any) -> None:
+            if index(step + d) < end:
+                at_lanes((d, first + locate(index(step + d), plan.reduced)[X], plan, registers))
+
+        return intrinsics.unrolled(self.variant.depth, at_step)

@@ -1,0 +1,185 @@
+"""The GPU's plans for an x whose result, or incoming gradient, is its transpose."""
+
+import math
+
+import pytest
+import torch
+from cases import (
+    REORDERED,
+    TRANSPOSED,
+    assert_right,
+    assert_right_gradient,
+    assert_right_with_gradients,
+    forward_job,
+    planned_as_large,
+    thorough,
+    weights,
+)
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from _numba_gelu_sum.core import passes
+from _numba_gelu_sum.core.operands import ITEMSIZE, View, dense_strides, dense_view
+from _numba_gelu_sum.cuda import plan
+from numba_gelu_sum import gelu_mean, gelu_sum
+
+
+def plans(shape, dtype, weighted=False):
+    """Forward and backward over axis 1, for an array of this shape with its last two swapped."""
+    *outer, rows, columns = shape
+    *leading, row_stride, size = dense_strides(shape, ITEMSIZE[dtype])
+    x = View("x", dtype, (*outer, columns, rows), (*leading, size, row_stride))
+    incoming = dense_view("incoming", dtype, (outer[0], columns, rows))
+    views = {"x": x, "out": x._replace(array="out"), "incoming": incoming}
+    if weighted:
+        views["weight"] = dense_view("weight", dtype, (*outer, 1, 1))
+    (job,) = passes.backward(views, passes.Request((1,), False, 1, "none"))
+    return plan.plan(forward_job(x, 1), 132), plan.plan(job, 132)
+
+
+def families(launches):
+    return [launch.variant.family for launch in launches]
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "wanted"),
+    [
+        ((200, 8, 42, 1505), "bfloat16", ["transposing backward"]),
+        ((200, 8, 1505, 42), "bfloat16", ["transposing backward"]),
+        ((200, 8, 1505, 42), "float32", ["backward"]),  # few columns are gathered at full speed
+        ((1, 1536, 80, 1168), "float32", ["strided", "backward"]),
+        ((1, 200, 1000, 1001), "float32", ["transposing", "backward"]),
+        ((1, 48, 2048, 3072), "float32", ["transposing backward"]),  # no room for a copy
+    ],
+    ids=str,
+)
+def test_the_plan_for_a_large_gradient(shape, dtype, wanted):
+    assert families(plans(shape, dtype)[1]) == wanted
+
+
+@pytest.mark.parametrize(("columns", "family"), [(8, "columns"), (9, "transposing")])
+def test_a_few_aligned_columns_are_left_to_the_sweep(columns, family):
+    assert families(plans((1, 4, 1 << 20, columns), "bfloat16")[0]) == [family]
+
+
+_SIZES = st.integers(1, 24).flatmap(lambda e: st.integers(2, 1 << e))
+
+
+@settings(max_examples=500)
+@given(
+    st.tuples(st.sampled_from([1, 7, 200]), st.integers(2, 300), _SIZES, _SIZES),
+    st.sampled_from(["bfloat16", "float32", "float64"]),
+    st.booleans(),
+)
+@example((1, 128, 8192, 8192), "float32", False)
+@example((1, 128, 8192, 8192), "float32", True)
+def test_patches_fit_the_plane_the_hardware_and_the_memory_promise(shape, dtype, weighted):
+    promised = max(8 << 20, math.prod(shape) * ITEMSIZE[dtype] // 100)
+    forward, backward = plans(shape, dtype, weighted)
+    assert backward[-1].partial_bytes <= promised // (2 if weighted else 1)
+    for launch in forward + backward:
+        if launch.variant.family.startswith("transposing"):
+            loads, rows = launch.arguments.along_x
+            assert min(launch.arguments.last_column, launch.arguments.last_row) >= 0
+            assert loads.size * rows.size <= launch.variant.lanes * math.prod(launch.block)
+            assert math.prod(launch.block) <= 256 and launch.shared_bytes <= 48 << 10
+
+
+@pytest.mark.parametrize("case", TRANSPOSED, ids=str)
+@planned_as_large()
+def test_each_shape_of_patch_adds_every_term_once(emulator, case):
+    x = case.tensor(torch.bfloat16, "cpu").random_(8, 100)
+    out = torch.full(x.sum(case.dim).shape, torch.nan)
+    _, (launch,) = emulator.reduce(x, case.dim, out=out)
+    assert launch.variant.family == "transposing"
+    assert launch.variant.full_patch == (case in TRANSPOSED[:3])
+    assert torch.equal(out, x.float().sum(case.dim))
+
+
+def test_long_sums_of_few_outputs_get_smaller_patches(emulator, monkeypatch):
+    monkeypatch.setattr(plan.sweep, "_SMALL", 1500)
+    x = torch.randn(9, 21, 31).mT
+    result, (launch,) = emulator.reduce(x, 0, mean=True)
+    assert (launch.variant.family, launch.variant.lanes) == ("transposing", 4)
+    assert_right(result, x, mean=True)
+
+
+@pytest.mark.parametrize(
+    ("case", "dtype"),
+    [
+        thorough(TRANSPOSED[1], torch.bfloat16),
+        *[(case, torch.bfloat16) for case in TRANSPOSED[3:]],
+        (TRANSPOSED[3], torch.float64),
+    ],
+    ids=str,
+)
+@planned_as_large()
+def test_a_gradient_is_turned_in_patches(emulator, case, dtype):
+    x = case.tensor(dtype, "cpu")
+    incoming = torch.randn(x.sum(case.dim).shape)
+    gradient, launches = emulator.gradient(incoming, x, case.dim, mean=True)
+    assert families(launches) == ["transposing backward"]
+    assert_right_gradient(gradient, x, incoming, case.dim, mean=True)
+
+
+@pytest.mark.parametrize(("rows", "copier"), [(5, "transposing"), (3, "strided")])
+@planned_as_large()
+def test_an_incoming_gradient_is_copied_into_the_order_of_x(emulator, rows, copier):
+    x, incoming = torch.randn(2, 16, rows, 67).half().mT, torch.randn(2, 67, rows).half()
+    # The totals of the weights lie in the same scratch as the copy.
+    others = {"weight": weights((2, 16, 1, 1), torch.float16, "cpu")} if rows == 3 else {}
+    gradient, launches = emulator.gradient(incoming, x, 1, mean=True, **others)
+    assert families(launches)[-2:] == [copier, "backward"]
+    assert_right_gradient(gradient, x, incoming, 1, mean=True, **others)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("case", [*TRANSPOSED, REORDERED], ids=str)
+@planned_as_large()
+def test_each_case_on_a_gpu(case, dtype):
+    assert_right_with_gradients(gelu_mean, case.tensor(dtype, "cuda"), case.dim)
+    x = case.tensor(dtype, "cuda").random_(10, 100)
+    wide = torch.promote_types(dtype, torch.float32)
+    assert torch.equal(gelu_sum(x, case.dim, dtype=wide), x.to(wide).sum(case.dim))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", [TRANSPOSED[0], TRANSPOSED[3], REORDERED], ids=str)
+@planned_as_large()
+def test_wide_indices_on_a_gpu(case, monkeypatch):
+    monkeypatch.setattr(plan.launches, "_INT32_LIMIT", 0)
+    assert_right_with_gradients(gelu_sum, case.tensor(torch.float16, "cuda"), case.dim)
+
+
+@pytest.mark.gpu
+@planned_as_large()
+def test_weights_and_a_bias_beside_a_copied_gradient_on_a_gpu():
+    x, bias = REORDERED.tensor(torch.float32, "cuda"), torch.randn(67, 1, device="cuda")
+    weight = weights((2, 16, 1, 1), torch.float32, "cuda")
+    assert_right_with_gradients(gelu_mean, x, 1, weight, bias)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [3, 5])
+@planned_as_large()
+def test_the_copy_keeps_every_value_of_the_incoming_gradient(rows):
+    x = torch.full((16, rows, 67), 20.0, device="cuda").mT.requires_grad_()  # the slope is 1
+    incoming = torch.randn(67, rows, device="cuda")
+    incoming[:5, 1] = torch.tensor([math.inf, -math.inf, math.nan, 1e-42, 3e38])
+    (gradient,) = torch.autograd.grad(gelu_sum(x), x, incoming)
+    torch.testing.assert_close(gradient, incoming.expand_as(x), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.gpu
+@settings(max_examples=60)
+@given(
+    st.integers(2, 40),
+    st.integers(1, 12).flatmap(lambda e: st.integers(2, 1 << e)),
+    st.booleans(),
+    st.sampled_from([torch.bfloat16, torch.float32]),
+)
+def test_any_plane_at_a_size_that_gets_these_plans(steps, side, swap, dtype):
+    sides = side, 600_000 // side
+    x = torch.randn(steps, *sides[:: -1 if swap else 1], dtype=dtype, device="cuda").mT
+    assert_right_with_gradients(gelu_sum, x, 0)
