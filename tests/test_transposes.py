@@ -183,3 +183,15 @@ def test_any_plane_at_a_size_that_gets_these_plans(steps, side, swap, dtype):
     sides = side, 600_000 // side
     x = torch.randn(steps, *sides[:: -1 if swap else 1], dtype=dtype, device="cuda").mT
     assert_right_with_gradients(gelu_sum, x, 0)
+
+
+@planned_as_large()
+def test_sums_of_nothing_into_a_transposed_out(device):
+    out = torch.full((67, 35), torch.nan, device=device).T
+    assert gelu_sum(torch.empty(0, 35, 67, device=device), out=out).eq(0).all()
+
+
+@planned_as_large()
+def test_sums_of_nothing_are_not_turned(emulator):
+    out = torch.full((67, 35), torch.nan).T
+    assert emulator.reduce(torch.empty(0, 35, 67), 0, out=out)[0].eq(0).all()

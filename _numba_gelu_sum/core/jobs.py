@@ -11,7 +11,7 @@ from .operands import ITEMSIZE, Operand, View, accumulator, dense_strides
 
 X, OUT = 0, 1  # every job's operands start with these two
 OFFSETS, INCOMING = 2, 3  # and those of a job on segments go on with these
-# Two arrays that no caller sees: temporaries between jobs, and the sums of a split reduction.
+# Two arrays that no caller sees: temporaries between jobs, and between the launches of one job.
 SCRATCH, PARTIALS = "scratch", "partials"
 
 

@@ -23,14 +23,14 @@ class Launch(Protocol):
 
     @property
     def partial_bytes(self) -> int:
-        """The scratch that it fills for a second pass."""
+        """The scratch that it shares with the other launches of its job."""
 
     def describe(self) -> dict[str, str]: ...
 
 
 class Backend(Protocol):
     def plan(self, job: Job) -> Sequence[Launch]:
-        """One launch, or two for a split reduction. Pure: it compiles and runs nothing."""
+        """Mostly one launch, and up to three. Pure: it compiles and runs nothing."""
 
     def fuses(self, job: Reduction) -> bool:
         """Whether it takes this job, which has a "gradient", rather than one for each result."""

@@ -11,7 +11,7 @@ SECTOR = 32  # bytes that memory moves at a time. Writing only a part of one is 
 THREADS, FULL_HEIGHT = 256, 32
 _WIDEST_LOAD = 8  # bytes. Wider ones would meet in few banks of shared memory.
 _MOST_LANES, _STEP_BYTES, _DEPTH = 8, 32, 4  # for a thread
-_MOST_OVERLAP = 1.25  # the area of full patches over the plane's
+_MOST_OVERLAP = 1.3  # the area of full patches over the plane's
 
 
 class Arguments(NamedTuple):

@@ -6,7 +6,7 @@ A first launch copies it into x's order, so that the backward kernel has nothing
 from ...core import jobs
 from ...core.jobs import OUT, PARTIALS, Axis, Elementwise, Reduction, Term, X, count
 from ...core.operands import ITEMSIZE, Operand, accumulator
-from . import sweep, transposing
+from . import sweep
 
 _INCOMING = OUT + 1
 _LEAST_USES = 16  # of each element, for the copy to cost less than turning patches
@@ -16,10 +16,8 @@ _ROOM, _SHARE = 7 << 20, 128  # a little within the promised 8 MiB or 1% of x
 def pays(job: Elementwise) -> bool:
     axes, elements = job.axes[_INCOMING], count(job.axes[X])
     size, x_size = ITEMSIZE[job.operands[_INCOMING].dtype], ITEMSIZE[job.operands[X].dtype]
-    columns, (stride,) = axes[0]
-    transposed = stride > size and any(axis.strides == (size,) for axis in axes)
-    if not transposed or transposing.gathers_at_full_speed(columns, x_size):
-        return False
+    if axes[0].strides[0] <= size or all(axis.strides != (size,) for axis in axes):
+        return False  # it is no transpose
     copied = count(axis for axis in axes if axis.strides != (0,))
     # The temporaries that go with a weight or a bias may take the other half.
     room = max(_ROOM, elements * x_size // _SHARE) // (2 if len(job.operands) > 3 else 1)

@@ -7,22 +7,24 @@ from .launches import Launch
 from .patches import FULL_HEIGHT, SECTOR, Plane
 
 _LEAST_PLANE, _SMALL_PLANE = 256, 1024  # elements: that fill a warp's lanes, and a few warps'
-_FEW_COLUMNS, _CACHED_BYTES = 64, 192 << 10  # of an incoming gradient, that L1 serves well
-_FEW_STEPS, _MOST_STEPS = 4, 12  # for a block of a backward pass, if there are so many
-_FILLING = 32 << 10  # elements for each multiprocessor, that a backward pass has for each step
+_FEW_COLUMNS, _CACHED_COLUMNS, _CACHED_BYTES = 64, 256, 192 << 10  # of an incoming gradient
+_FEW_STEPS, _MOST_STEPS, _LONG_SUM = 4, 12, 16
+_FILLING = 32 << 10  # elements in the blocks that each multiprocessor should get, at one step each
 _NEAR = 256  # blocks, that run at about the same time
 
 
 def forward(job: Reduction, whole_packets: bool) -> Launch | None:
     """For short sums, which one block can finish. A sweep could read x in `whole_packets`."""
     outputs, steps = count(job.kept), count(job.reduced)
-    if len(job.operands) > 2 or not sweep.is_large(_FEW_STEPS * outputs):
+    if len(job.operands) > 2 or steps == 0 or not sweep.is_large(_FEW_STEPS * outputs):
         return None
     plane = patches.find_plane(job, job.kept, job.reduced)
     if not plane or _area(plane) < _LEAST_PLANE:
         return None
-    # A block takes whole sums, so longer ones need more outputs to fill the GPU evenly.
-    plenty = sweep.is_large(16 * outputs // steps)
+    # A block takes whole sums, so longer ones need more outputs to fill the GPU evenly. With long
+    # sums, only a sweep over packets of halves keeps up.
+    length = steps if whole_packets and plane.columns.strides[X] == 2 else min(steps, _LONG_SUM)
+    plenty = sweep.is_large(_LONG_SUM * outputs // length)
     if whole_packets and (not plenty or _sweep_will_do(plane)):
         return None
 
@@ -44,7 +46,10 @@ def backward(job: Elementwise, multiprocessors: int) -> Launch | None:
     kept = tuple([axis for axis in axes if axis.strides[1]])
     reduced = tuple([axis for axis in axes if not axis.strides[1]]) or (Axis(1, (0, 0)),)
     plane = patches.find_plane(job, kept, reduced) if kept else None
-    if not plane or _area(plane) < _LEAST_PLANE or _gathering_will_do(plane):
+    if not plane or _area(plane) < _LEAST_PLANE:
+        return None
+    mostly_set_up = count(reduced) <= 2 or _area(plane) < _SMALL_PLANE
+    if mostly_set_up and plane.columns.size < _FEW_COLUMNS:  # even halves are gathered sooner
         return None
 
     # Flat patches write long runs. They pay with many steps, and where runs end within sectors.
@@ -56,26 +61,23 @@ def backward(job: Elementwise, multiprocessors: int) -> Launch | None:
     return patches.launch(job, plane, patches.fitted_shape(plane, plane.lanes, height), part_steps)
 
 
-def gathers_at_full_speed(columns: int, itemsize: int) -> bool:
-    """Whether the backward kernel does. In the half types it has twice as much to gather."""
-    return itemsize > 2 and columns < _FEW_COLUMNS
-
-
-def _gathering_will_do(plane: Plane) -> bool:
-    columns, rows = plane.columns, plane.rows
-    if columns.strides[X] == 2:  # patches then win, unless their set-up is most of their work
-        brief = count(plane.reduced) <= 2 or _area(plane) < _SMALL_PLANE
-        return brief and columns.size < _FEW_COLUMNS
-    row_bytes = rows.size * rows.strides[1]
-    cached = row_bytes < SECTOR and columns.size * row_bytes <= _CACHED_BYTES
-    return cached or gathers_at_full_speed(columns.size, columns.strides[X])
+def gathers_at_full_speed(job: Elementwise) -> bool:
+    """Whether the backward kernel would, from an incoming gradient that is a transpose of x."""
+    if ITEMSIZE[job.operands[X].dtype] == 2:  # it has twice as much to gather
+        return False
+    (columns, (stride,)), *others = job.axes[OUT + 1]
+    uses = count(axis for axis in others if axis.strides == (0,))
+    # L1 serves a small plane well, unless round strides make the loads meet in few banks.
+    spread = stride % PACKET != 0 and columns <= _CACHED_COLUMNS and uses > 2 * _FEW_STEPS
+    cached = columns * stride <= _CACHED_BYTES and (stride < SECTOR or spread)
+    return columns < _FEW_COLUMNS or cached
 
 
 def _sweep_will_do(plane: Plane) -> bool:
     """Whether a side is so short that a warp's loads and stores are hardly scattered."""
-    columns, rows = plane.columns, plane.rows
-    few_columns = columns.size * columns.strides[X] <= 2 * SECTOR
-    few_rows = rows.size * rows.strides[1] <= PACKET and rows.size <= 2 * count(plane.reduced)
+    columns, rows, steps = plane.columns, plane.rows, count(plane.reduced)
+    few_columns = columns.size * columns.strides[X] <= (2 if steps >= _FEW_STEPS else 1) * SECTOR
+    few_rows = rows.size * rows.strides[1] <= PACKET and rows.size <= 2 * steps
     return few_columns or (few_rows and plane.alignment == SECTOR) or _area(plane) < _SMALL_PLANE
 
 
