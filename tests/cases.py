@@ -95,7 +95,7 @@ TRANSPOSED = [
     Case("transposing", (2, 66, 72), 0, swapped=(1, 2)),
 ]
 # Its incoming gradient is used often enough to be copied into x's order.
-REORDERED = Case("transposing", (2, 16, 5, 67), 1, swapped=(2, 3))
+REORDERED = Case("transposing", (2, 16, 12, 67), 1, swapped=(2, 3))
 TAPERED = Case("rows", (8, 4_000_000), 1, split=True)  # so large that its last parts are short
 
 

@@ -122,12 +122,12 @@ def test_a_gradient_is_turned_in_patches(emulator, case, dtype):
     assert_right_gradient(gradient, x, incoming, case.dim, mean=True)
 
 
-@pytest.mark.parametrize(("rows", "copier"), [(5, "transposing"), (3, "strided")])
+@pytest.mark.parametrize(("rows", "copier"), [(6, "transposing"), (3, "strided")])
 @planned_as_large()
 def test_an_incoming_gradient_is_copied_into_the_order_of_x(emulator, rows, copier):
-    x, incoming = torch.randn(2, 16, rows, 67).half().mT, torch.randn(2, 67, rows).half()
+    x, incoming = torch.randn(1, 16, rows, 67).half().mT, torch.randn(1, 67, rows).half()
     # The totals of the weights lie in the same scratch as the copy.
-    others = {"weight": weights((2, 16, 1, 1), torch.float16, "cpu")} if rows == 3 else {}
+    others = {"weight": weights((1, 16, 1, 1), torch.float16, "cpu")} if rows == 3 else {}
     gradient, launches = emulator.gradient(incoming, x, 1, mean=True, **others)
     assert families(launches)[-2:] == [copier, "backward"]
     assert_right_gradient(gradient, x, incoming, 1, mean=True, **others)
@@ -137,7 +137,8 @@ def test_an_incoming_gradient_is_copied_into_the_order_of_x(emulator, rows, copi
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("case", [*TRANSPOSED, REORDERED], ids=str)
 @planned_as_large()
-def test_each_case_on_a_gpu(case, dtype):
+def test_each_case_on_a_gpu(case, dtype, monkeypatch):
+    monkeypatch.setattr(plan.plain, "_MOST_TERMS", -1)
     assert_right_with_gradients(gelu_mean, case.tensor(dtype, "cuda"), case.dim)
     x = case.tensor(dtype, "cuda").random_(10, 100)
     wide = torch.promote_types(dtype, torch.float32)
@@ -161,12 +162,12 @@ def test_weights_and_a_bias_beside_a_copied_gradient_on_a_gpu():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rows", [3, 5])
+@pytest.mark.parametrize(("rows", "dtype"), [(3, torch.bfloat16), (8, torch.float32)], ids=str)
 @planned_as_large()
-def test_the_copy_keeps_every_value_of_the_incoming_gradient(rows):
-    x = torch.full((16, rows, 67), 20.0, device="cuda").mT.requires_grad_()  # the slope is 1
-    incoming = torch.randn(67, rows, device="cuda")
-    incoming[:5, 1] = torch.tensor([math.inf, -math.inf, math.nan, 1e-42, 3e38])
+def test_the_copy_keeps_every_value_of_the_incoming_gradient(rows, dtype):
+    incoming = torch.randn(67, rows, dtype=dtype, device="cuda")
+    x = incoming.new_full((16, rows, 67), 20.0).mT.requires_grad_()  # the slope is 1
+    incoming[:5, 1] = torch.tensor([math.inf, -math.inf, math.nan, 1e-39, 3e38])
     (gradient,) = torch.autograd.grad(gelu_sum(x), x, incoming)
     torch.testing.assert_close(gradient, incoming.expand_as(x), rtol=0, atol=0, equal_nan=True)
 

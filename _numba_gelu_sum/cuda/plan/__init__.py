@@ -32,13 +32,15 @@ def plan(job: Job, multiprocessors: int) -> tuple[Launch, ...]:
 def _for_gradient(job: Elementwise, multiprocessors: int) -> tuple[Launch, ...]:
     large = sweep.is_large(count(job.axes[X]))
     if not large or transposing.gathers_at_full_speed(job):
-        return (backward.plan(job, large),)
+        return (backward.plan(job, large, multiprocessors),)
     if reordering.pays(job):
         copy, in_order, copy_bytes = reordering.split(job)
         turned = transposing.forward(copy, whole_packets=False)
         first = (turned,) if turned else plan(copy, multiprocessors)
-        return *first, backward.plan(in_order, large)._replace(partial_bytes=copy_bytes)
-    return (transposing.backward(job, multiprocessors) or backward.plan(job, large),)
+        last = backward.plan(in_order, large, multiprocessors)
+        return *first, last._replace(partial_bytes=copy_bytes)
+    turned = transposing.backward(job, multiprocessors)
+    return (turned or backward.plan(job, large, multiprocessors),)
 
 
 def _for_transposed(job: Reduction, family: str, multiprocessors: int) -> tuple[Launch, ...]:

@@ -17,7 +17,7 @@ from .launches import (
     way_to_read,
 )
 
-_SHEET = 2 << 20  # bytes of incoming gradient, from which L2 needs help to keep it
+_SHEET = 32 << 10  # bytes of incoming gradient for each multiprocessor, that L2 keeps unaided
 _DEPTH = 2
 _USUAL_RANKS = {"incoming": 3, "weight": 2, "total": 2}  # for a masked (batch, length, features)
 
@@ -29,11 +29,12 @@ class Arguments(NamedTuple):
     scale: Real
 
 
-def plan(job: Elementwise, large: bool) -> Launch:
+def plan(job: Elementwise, large: bool, multiprocessors: int) -> Launch:
     x, elements = job.operands[X], count(job.axes[X])
     width = PACKET // ITEMSIZE[x.dtype]
     block_elements = FEW_THREADS * _DEPTH * width
     reads, axes, sheets = [], [], 1
+    large_sheet = _SHEET * multiprocessors
     pairs = len(job.operands) > 3  # with so many to gather, the kernel would be bound by that
     weighted = any(operand.role == "weight" for operand in job.operands)
     for operand, own in zip(job.operands, job.axes, strict=True):
@@ -44,7 +45,7 @@ def plan(job: Elementwise, large: bool) -> Launch:
             axes.append(padded(own, _USUAL_RANKS.get(operand.role, 1) if weighted else 1))
         # Blocks that need the same stretch of a large incoming gradient run at the same time, so
         # that it comes from memory once and not once for every position of the reduced axis.
-        if operand.role == "incoming" and _sheet(own) * ITEMSIZE[operand.dtype] >= _SHEET:
+        if operand.role == "incoming" and _sheet(own) * ITEMSIZE[operand.dtype] >= large_sheet:
             sheets = elements // _sheet(own)
     sheet_blocks = ceil_div(elements, sheets * block_elements)
     order = Axis(sheets, (sheet_blocks * block_elements,)), Axis(sheet_blocks, (block_elements,))

@@ -136,10 +136,12 @@ def launch(
     blocks = padded((*sides, *[Axis(size, (0, 0, *strides)) for size, strides in others]), 3)
     parts = min(ceil_div(steps, part_steps), 65535)
 
+    # The shortest sums of halves are bound by instructions, even those that skip absent steps.
+    depth = 2 if steps <= 2 and columns.strides[X] == 2 else _DEPTH
     is_forward = job.kind == "reduction"
     variant = Variant(
         "transposing" if is_forward else "transposing backward",
-        *(job.term, job.operands[X].dtype, job.operands[OUT].dtype, plane.width, lanes, _DEPTH),
+        *(job.term, job.operands[X].dtype, job.operands[OUT].dtype, plane.width, lanes, depth),
         index_bits(max(count(blocks), steps, columns.size, rows.size, *reaches), blocks + reduced),
         ranks=(len(blocks), len(reduced)),
         reads=() if is_forward else (Read("incoming", job.operands[-1].dtype, "repeat"),),

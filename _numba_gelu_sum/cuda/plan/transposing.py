@@ -6,7 +6,7 @@ from . import patches, sweep
 from .launches import Launch
 from .patches import FULL_HEIGHT, SECTOR, Plane
 
-_LEAST_PLANE, _SMALL_PLANE = 256, 1024  # elements: that fill a warp's lanes, and a few warps'
+_LEAST_PLANE, _SMALL_PLANE = 384, 1024  # elements: that keep a block's lanes busy, and a few warps
 _FEW_COLUMNS, _CACHED_COLUMNS, _CACHED_BYTES = 64, 256, 192 << 10  # of an incoming gradient
 _FEW_STEPS, _MOST_STEPS, _LONG_SUM = 4, 12, 16
 _FILLING = 32 << 10  # elements in the blocks that each multiprocessor should get, at one step each
