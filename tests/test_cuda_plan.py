@@ -55,6 +55,14 @@ def test_a_block_joins_short_pieces_only_in_a_large_input(piece):
     assert medium.block[0] == 1
 
 
+@pytest.mark.parametrize(
+    ("columns", "dtype", "split"),
+    [(112_800, "float32", True), (90_000, "float32", False), (150_000, "bfloat16", True)],
+)
+def test_a_sum_is_split_if_its_blocks_would_just_overflow_the_gpu(columns, dtype, split):
+    assert (gpu_plan((645, columns), 0, dtype)[1][0].parts > 1) == split
+
+
 def test_a_new_size_needs_no_new_kernel():
     shapes = [(r, b, d) for r in (9, 64, 1001) for b in (300, 1024) for d in (256, 4104)]
     assert len({gpu_plan(shape, 0)[1][0].variant for shape in shapes}) == 1

@@ -43,6 +43,8 @@ _BATCHES = 4  # of loads for each thread, below which its set-up starts to show
 _RUN = 128  # bytes that neighbouring threads should read side by side
 _SPLIT_BLOCKS = 24  # for each multiprocessor, at most, from splitting a reduction
 _SPLIT_SHARE = 400  # bytes of x for each byte of partial sums, at least, once the GPU is full
+_TAIL_SHARE, _TAIL_BYTES = 100, 96 << 20  # the same, to avoid a tail in an x of at least this size
+_TAIL_WAVES = 1.4  # up to which the last wave leaves the GPU mostly idle
 _MEDIUM_BYTES, _MEDIUM_STEPS = 32 << 20, 2048  # up to here short runs cost less than a second pass
 _MANY_PIECES = 3 << 20  # short pieces in x, from which joining them repays a second pass
 _SMALL = 1 << 21  # elements, up to which the longest chain of loads sets the time
@@ -223,13 +225,27 @@ def walk_large(
 
     # What one block cannot share out goes to several, and costs scratch and a second pass.
     blocks, batch = ceil_div(owners, across * groups), slices * depth
-    cheap = terms * size // (_SPLIT_SHARE * ITEMSIZE[accumulator(job.term.dtype)])
-    many = min(often // slices, split_blocks * multiprocessors // blocks, cheap)
-    parts = max(1, min(max(once // slices, many), part_limit, 65535))
+    sum_size = ITEMSIZE[accumulator(job.term.dtype)]
+    cheap = terms * size // (_SPLIT_SHARE * sum_size)
+    many = min(often // slices, split_blocks * multiprocessors // blocks)
+    parts = max(1, once // slices, min(many, cheap))
+    waves = parts * blocks * across * slices * groups / resident
+    if x_bytes >= _TAIL_BYTES and _leaves_a_tail(job, work, waves):
+        parts = max(parts, min(many, terms * size // (_TAIL_SHARE * sum_size)))
+    parts = min(parts, part_limit, 65535)
     if steps <= batch * 2 * _BATCHES:
         parts = 1  # a second launch would take longer than finishing alone
     taper = parts * blocks * threads > resident and 4 <= parts <= part_limit // 2
     return Walk(lanes, depth, across, slices, groups, *_cut(steps, parts, batch, taper))
+
+
+def _leaves_a_tail(job: Reduction, work: Work, waves: float) -> bool:
+    """Whether a few blocks would run on alone after the rest, while most of the GPU idles."""
+    if len(job.operands) > 2 or work.size == 8:  # their registers, and so their waves, vary
+        return False
+    if work.size == 2 or work.width == 1:  # two thirds as many threads are resident
+        waves *= 1.5
+    return 1 < waves <= _TAIL_WAVES
 
 
 def _pieces_to_join(job: Reduction, x_bytes: int) -> int:
