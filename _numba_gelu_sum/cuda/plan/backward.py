@@ -17,6 +17,7 @@ from .launches import (
     way_to_read,
 )
 
+INCOMING = OUT + 1  # in an elementwise job; `jobs.INCOMING` is its place in one on segments
 _SHEET = 32 << 10  # bytes of incoming gradient for each multiprocessor, that L2 keeps unaided
 _DEPTH = 2
 _USUAL_RANKS = {"incoming": 3, "weight": 2, "total": 2}  # for a masked (batch, length, features)

@@ -8,7 +8,9 @@ from ...core.operands import ITEMSIZE, accumulator, ceil_div
 from .launches import WARP, Axes, Index, Int64, Launch, Read, Real, Variant, index_bits, padded
 
 SECTOR = 32  # bytes that memory moves at a time. Writing only a part of one is slow.
-THREADS, FULL_HEIGHT = 256, 32
+FULL_HEIGHT = 32
+_THREADS = 256
+_LEAST_PLANE = 384  # elements, that keep a block's lanes busy
 _WIDEST_LOAD = 8  # bytes. Wider ones would meet in few banks of shared memory.
 _MOST_LANES, _STEP_BYTES, _DEPTH = 8, 32, 4  # for a thread
 _MOST_OVERLAP = 1.3  # the area of full patches over the plane's
@@ -43,6 +45,10 @@ class Plane(NamedTuple):
     alignment: int  # of where x's rows start and end, up to a sector
 
     @property
+    def area(self) -> int:
+        return self.columns.size * self.rows.size
+
+    @property
     def load_bytes(self) -> int:
         return min(self.alignment, _WIDEST_LOAD)
 
@@ -67,13 +73,15 @@ class Shape(NamedTuple):
 def find_plane(
     job: Reduction | Elementwise, kept: tuple[Axis, ...], reduced: tuple[Axis, ...]
 ) -> Plane | None:
+    """None if the small array is no transpose of x, or the plane is too small for a patch."""
     (columns, *others), x, small = kept, job.operands[X], job.operands[-1]
     rows = next((axis for axis in others if axis.strides[1] == ITEMSIZE[small.dtype]), None)
     if rows is None or columns.strides[X] != ITEMSIZE[x.dtype]:
         return None
     others.remove(rows)
     ends = [columns.size * columns.strides[X], *[axis.strides[X] for axis in kept[1:] + reduced]]
-    return Plane(columns, rows, tuple(others), reduced, math.gcd(SECTOR, x.phase, *ends))
+    plane = Plane(columns, rows, tuple(others), reduced, math.gcd(SECTOR, x.phase, *ends))
+    return plane if plane.area >= _LEAST_PLANE else None
 
 
 def full_shape(plane: Plane) -> Shape | None:
@@ -81,18 +89,18 @@ def full_shape(plane: Plane) -> Shape | None:
     columns, rows, loads = plane.columns.size, plane.rows.size, full_loads(plane.lanes)
     breadth = loads * plane.width
     covered = ceil_div(columns, breadth) * breadth * ceil_div(rows, FULL_HEIGHT) * FULL_HEIGHT
-    if columns < breadth or rows < FULL_HEIGHT or covered > _MOST_OVERLAP * columns * rows:
+    if columns < breadth or rows < FULL_HEIGHT or covered > _MOST_OVERLAP * plane.area:
         return None
     return Shape(plane.lanes, loads, FULL_HEIGHT, full=True)
 
 
 def full_loads(lanes: int) -> int:
-    return THREADS * lanes // FULL_HEIGHT
+    return _THREADS * lanes // FULL_HEIGHT
 
 
 def fitted_shape(plane: Plane, lanes: int, height: int) -> Shape:
     """Patches that divide the plane almost evenly: at most `height` rows, unless it is narrow."""
-    columns, rows, room = plane.columns, plane.rows, THREADS * lanes
+    columns, rows, room = plane.columns, plane.rows, _THREADS * lanes
     row_unit = math.gcd(SECTOR, columns.strides[1]) // rows.strides[1]
     height = _even_piece(rows.size, height, row_unit)
     row_loads = columns.size // plane.width

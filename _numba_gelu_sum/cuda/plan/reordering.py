@@ -4,18 +4,18 @@ A first launch copies it into x's order, so that the backward kernel has nothing
 """
 
 from ...core import jobs
-from ...core.jobs import OUT, PARTIALS, Axis, Elementwise, Reduction, Term, X, count
+from ...core.jobs import PARTIALS, Axis, Elementwise, Reduction, Term, X, count
 from ...core.operands import ITEMSIZE, Operand, accumulator
 from . import sweep
+from .backward import INCOMING
 
-_INCOMING = OUT + 1
 _LEAST_USES = 16  # of each element, for the copy to cost less than turning patches
 _ROOM, _SHARE = 7 << 20, 128  # a little within the promised 8 MiB or 1% of x
 
 
 def pays(job: Elementwise) -> bool:
-    axes, elements = job.axes[_INCOMING], count(job.axes[X])
-    size, x_size = ITEMSIZE[job.operands[_INCOMING].dtype], ITEMSIZE[job.operands[X].dtype]
+    axes, elements = job.axes[INCOMING], count(job.axes[X])
+    size, x_size = ITEMSIZE[job.operands[INCOMING].dtype], ITEMSIZE[job.operands[X].dtype]
     if axes[0].strides[0] <= size or all(axis.strides != (size,) for axis in axes):
         return False  # it is no transpose
     copied = count(axis for axis in axes if axis.strides != (0,))
@@ -27,9 +27,9 @@ def pays(job: Elementwise) -> bool:
 
 def split(job: Elementwise) -> tuple[Reduction, Elementwise, int]:
     """The copy, the job that reads it, and its length in bytes."""
-    incoming = job.operands[_INCOMING]
+    incoming = job.operands[INCOMING]
     copied, in_order, length = [], [], ITEMSIZE[incoming.dtype]
-    for size, (stride,) in job.axes[_INCOMING]:
+    for size, (stride,) in job.axes[INCOMING]:
         in_order.append((size, (length if stride else 0,)))
         if stride:
             copied.append((size, (stride, length)))
@@ -41,6 +41,6 @@ def split(job: Elementwise) -> tuple[Reduction, Elementwise, int]:
         (Axis(1, (0, 0)),),
     )
     operands, axes = list(job.operands), list(job.axes)
-    operands[_INCOMING] = Operand("incoming", PARTIALS, incoming.dtype)
-    axes[_INCOMING] = jobs.merge(in_order, 1)
+    operands[INCOMING] = Operand("incoming", PARTIALS, incoming.dtype)
+    axes[INCOMING] = jobs.merge(in_order, 1)
     return copy, job._replace(operands=tuple(operands), axes=tuple(axes)), length

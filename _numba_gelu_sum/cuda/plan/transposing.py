@@ -3,10 +3,11 @@
 from ...core.jobs import OUT, Axis, Elementwise, Reduction, X, count
 from ...core.operands import ITEMSIZE, PACKET
 from . import patches, sweep
+from .backward import INCOMING
 from .launches import Launch
 from .patches import FULL_HEIGHT, SECTOR, Plane
 
-_LEAST_PLANE, _SMALL_PLANE = 384, 1024  # elements: that keep a block's lanes busy, and a few warps
+_SMALL_PLANE = 1024  # elements, that only a few warps share
 _FEW_COLUMNS, _CACHED_COLUMNS, _CACHED_BYTES = 64, 256, 192 << 10  # of an incoming gradient
 _FEW_STEPS, _MOST_STEPS, _LONG_SUM = 4, 12, 16
 _FILLING = 32 << 10  # elements in the blocks that each multiprocessor should get, at one step each
@@ -19,7 +20,7 @@ def forward(job: Reduction, whole_packets: bool) -> Launch | None:
     if len(job.operands) > 2 or steps == 0 or not sweep.is_large(_FEW_STEPS * outputs):
         return None
     plane = patches.find_plane(job, job.kept, job.reduced)
-    if not plane or _area(plane) < _LEAST_PLANE:
+    if not plane:
         return None
     # A block takes whole sums, so longer ones need more outputs to fill the GPU evenly. With long
     # sums, only a sweep over packets of halves keeps up.
@@ -40,15 +41,15 @@ def backward(job: Elementwise, multiprocessors: int) -> Launch | None:
     if len(job.operands) > 3 or job.axes[X] != job.axes[OUT]:
         return None
     axes, stride = [], ITEMSIZE[job.operands[X].dtype]
-    for size, (step,) in job.axes[-1]:  # the incoming gradient's
+    for size, (step,) in job.axes[INCOMING]:
         axes.append(Axis(size, (stride, step)))
         stride *= size
     kept = tuple([axis for axis in axes if axis.strides[1]])
     reduced = tuple([axis for axis in axes if not axis.strides[1]]) or (Axis(1, (0, 0)),)
     plane = patches.find_plane(job, kept, reduced) if kept else None
-    if not plane or _area(plane) < _LEAST_PLANE:
+    if not plane:
         return None
-    mostly_set_up = count(reduced) <= 2 or _area(plane) < _SMALL_PLANE
+    mostly_set_up = count(reduced) <= 2 or plane.area < _SMALL_PLANE
     if mostly_set_up and plane.columns.size < _FEW_COLUMNS:  # even halves are gathered sooner
         return None
 
@@ -65,7 +66,7 @@ def gathers_at_full_speed(job: Elementwise) -> bool:
     """Whether the backward kernel would, from an incoming gradient that is a transpose of x."""
     if ITEMSIZE[job.operands[X].dtype] == 2:  # it has twice as much to gather
         return False
-    (columns, (stride,)), *others = job.axes[OUT + 1]
+    (columns, (stride,)), *others = job.axes[INCOMING]
     uses = count(axis for axis in others if axis.strides == (0,))
     # L1 serves a small plane well, unless round strides make the loads meet in few banks.
     spread = stride % PACKET != 0 and columns <= _CACHED_COLUMNS and uses > 2 * _FEW_STEPS
@@ -78,8 +79,4 @@ def _sweep_will_do(plane: Plane) -> bool:
     columns, rows, steps = plane.columns, plane.rows, count(plane.reduced)
     few_columns = columns.size * columns.strides[X] <= (2 if steps >= _FEW_STEPS else 1) * SECTOR
     few_rows = rows.size * rows.strides[1] <= PACKET and rows.size <= 2 * steps
-    return few_columns or (few_rows and plane.alignment == SECTOR) or _area(plane) < _SMALL_PLANE
-
-
-def _area(plane: Plane) -> int:
-    return plane.columns.size * plane.rows.size
+    return few_columns or (few_rows and plane.alignment == SECTOR) or plane.area < _SMALL_PLANE
