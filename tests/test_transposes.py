@@ -62,6 +62,44 @@ def test_a_few_aligned_columns_are_left_to_the_sweep(columns, family):
     assert families(plans((1, 4, 1 << 20, columns), "bfloat16")[0]) == [family]
 
 
+@pytest.mark.parametrize(
+    ("shape", "family"),
+    [
+        ((1, 38, 44, 91175), "transposing"),
+        ((1, 38, 91175, 44), "columns"),  # its stores meet in L2
+        ((1, 38, 8, 91175), "strided"),  # too few patches to fill the GPU evenly
+        ((1, 65, 44, 91175), "strided"),  # too many roundings
+    ],
+    ids=str,
+)
+def test_the_plan_for_sums_of_middling_length(shape, family):
+    assert families(plans(shape, "float32")[0]) == [family]
+
+
+def terms_that_rounding_drops(device):
+    """Each of the last 63 is just under half a unit in the last place of the first."""
+    x = torch.full((64, 6, 67), 0.99 * 2**-20, device=device).mT
+    x[0] = 8
+    return x
+
+
+@planned_as_large()
+def test_the_longest_sums_in_a_patch_keep_the_error_bound(emulator, monkeypatch):
+    monkeypatch.setattr(plan.transposing, "_MANY_COLUMNS", 0)
+    x = terms_that_rounding_drops("cpu")
+    result, launches = emulator.reduce(x, 0)
+    assert families(launches) == ["transposing"]
+    assert_right(result, x)
+
+
+@pytest.mark.gpu
+@planned_as_large()
+def test_the_longest_sums_in_a_patch_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(plan.transposing, "_MANY_COLUMNS", 0)
+    x = terms_that_rounding_drops("cuda")
+    assert_right(gelu_sum(x), x)
+
+
 _SIZES = st.integers(1, 24).flatmap(lambda e: st.integers(2, 1 << e))
 
 
@@ -175,7 +213,7 @@ def test_the_copy_keeps_every_value_of_the_incoming_gradient(rows, dtype):
 @pytest.mark.gpu
 @settings(max_examples=60)
 @given(
-    st.integers(2, 40),
+    st.integers(2, 70),
     st.integers(1, 12).flatmap(lambda e: st.integers(2, 1 << e)),
     st.booleans(),
     st.sampled_from([torch.bfloat16, torch.float32]),

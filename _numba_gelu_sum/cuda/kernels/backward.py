@@ -22,7 +22,7 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
     real, index, locate = arithmetic.real, intrinsics.integer(variant.index_bits), intrinsics.locate
     jit, unrolled = arithmetic.jit, intrinsics.unrolled
 
-    position_along = blocks.position_finder(variant.index_bits, arithmetic)
+    divide = blocks.divider(variant.index_bits, arithmetic)
 
     def axes_of(k: int) -> Function:
         position = 0 if k == X else k - OUT
@@ -34,7 +34,7 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
 
         def left(where: Any) -> Any:
             row = axes(where)[0]
-            return min(row[0] - position_along(row, where[2]), width)
+            return min(row[0] - divide(where[2], row)[1], width)
 
         return jit(left)
 

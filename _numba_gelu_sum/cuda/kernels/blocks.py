@@ -97,18 +97,19 @@ def slice_adder(length: int, arithmetic: CudaArithmetic) -> Function:
 
 
 @functools.cache
-def position_finder(bits: int, arithmetic: CudaArithmetic) -> Function:
-    """position_along(axis, index) -> the index modulo the size of an axis."""
+def divider(bits: int, arithmetic: CudaArithmetic) -> Function:
+    """divide(index, axis) -> the quotient and the remainder by the size of an axis."""
     index, locate = intrinsics.integer(bits), intrinsics.locate
 
-    def position_along(axis: Any, flat: Any) -> Any:
-        # As an offset, with stride 1 along a row and 0 from row to row.
-        size, magic, shift = axis[:3]
-        return index(
-            locate(flat, ((size, magic, shift, index(1)), (size, magic, shift, index(0))))[0]
+    def divide(flat: Any, axis: Any) -> Any:
+        # As two offsets: one counts whole rows, and the other the steps along a row.
+        (size, magic, shift), zero, one = axis[:3], index(0), index(1)
+        rows, rest = locate(
+            flat, ((size, magic, shift, zero, one), (size, magic, shift, one, zero))
         )
+        return index(rows), index(rest)
 
-    return arithmetic.jit(position_along)
+    return arithmetic.jit(divide)
 
 
 def scaler(

@@ -19,24 +19,23 @@ from ...numerics.arithmetic import Function
 from ..plan import Variant
 from ..plan.launches import WARP
 from ..plan.patches import FULL_HEIGHT, full_loads, staged_strides
-from . import intrinsics
+from . import blocks, intrinsics
 from .operands import Operands
 
 
 class Patch:
-    def __init__(self, variant: Variant, capability: tuple[int, int], small_dtype: str) -> None:
+    def __init__(self, variant: Variant, capability: tuple[int, int]) -> None:
         self.variant, self.sums = variant, accumulator(variant.term.dtype)
         self.arithmetic = intrinsics.arithmetic(variant.term.dtype, capability)
         self._index = index = intrinsics.integer(variant.index_bits)
-        locate = intrinsics.locate
-        size, small_size = ITEMSIZE[variant.source], ITEMSIZE[small_dtype]
+        locate, size = intrinsics.locate, ITEMSIZE[variant.source]
 
         def corner(plan: Any) -> Any:
             """The offsets of the block's patch in x and in the small array."""
             column, row, in_x, in_small = locate(index(cuda.blockIdx.x), plan.blocks)
             column, row = min(column, plan.last_column), min(row, plan.last_row)
             in_x += row * plan.row_stride + column * size
-            return in_x, in_small + column * plan.column_stride + row * small_size
+            return in_x, in_small + column * plan.column_stride + row * plan.small_bytes
 
         self.corner = self.arithmetic.jit(corner)
         lanes, elements = variant.lanes, variant.lanes * variant.width
@@ -50,16 +49,16 @@ class Patch:
 
     def _any_share(self, each: int) -> Function:
         """For threads that have so many loads or elements `each`."""
-        index, int32, locate = self._index, intrinsics.integer(32), intrinsics.locate
+        index, int32 = self._index, intrinsics.integer(32)
+        divide = blocks.divider(self.variant.index_bits, self.arithmetic)
         shared_memory = intrinsics.shared_memory()
 
         def share(k: Any, order: Any) -> Any:
-            (length, magic, shift, _, near), (lines, _, _, pitch, far) = order
+            (length, _, _, _, near), (lines, _, _, pitch, far) = order
             first = index(cuda.threadIdx.y * each * WARP + cuda.threadIdx.x)
             wanted, end = index(first + k * WARP), index(length * lines)
             at = min(wanted, index(end - 1))  # the last again, so that no load needs a test
-            counting = (length, magic, shift, index(0)), (length, magic, shift, index(1))
-            line = index(locate(at, counting)[0])
+            line = divide(at, order[0])[0]
             staged = shared_memory() + at * near + line * index(far - length * near)
             return wanted < end, index(at + line * index(pitch - length)), int32(staged)
 
@@ -78,10 +77,11 @@ class Patch:
 
         return self.arithmetic.jit(share)
 
-    def walker(self, operands: Operands, action: Function) -> Function:
+    def walker(self, operands: Operands, action: Function, after_batch: Function) -> Function:
         """walk(held, plan, x, out) loads the patch at address x, step by step.
 
-        For each load it calls action(place, the address as far from `out` as the load is from x).
+        For each load it calls action(place, the address as far from `out` as the load is from x),
+        and after every `depth` steps after_batch(held).
         """
         jit, depth, lanes = self.arithmetic.jit, self.variant.depth, self.variant.lanes
         index, share, batch_words = self._index, self.share_of_x, depth * lanes * operands.words
@@ -96,6 +96,7 @@ class Patch:
             while step < end:
                 load_steps((step, end, x, plan, (offsets, held, words)))
                 use_steps((step, end, out, plan, (offsets, held, words)))
+                after_batch(held)
                 step = index(step + depth)
 
         return jit(walk)

@@ -63,12 +63,12 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
 
         return jit(address)
 
-    position_along = blocks.position_finder(variant.index_bits, arithmetic)
+    divide = blocks.divider(variant.index_bits, arithmetic)
 
     @jit
     def overlap(slot: Any, plan: Any) -> Any:
         """By how many columns a shifted slot must move back, to end with its row."""
-        return max(0, index((position_along(plan.kept[0], slot) + 1) * width - plan.columns))
+        return max(0, index((divide(slot, plan.kept[0])[1] + 1) * width - plan.columns))
 
     reads = Read("x", source, "shifted" if shifted else "wide"), *variant.reads
     storing = any(read.role == "gradient" for read in reads)

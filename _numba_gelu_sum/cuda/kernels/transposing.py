@@ -20,7 +20,7 @@ from .patches import Patch
 
 
 def build_forward(variant: Variant, capability: tuple[int, int]) -> Function:
-    patch = Patch(variant, capability, variant.target)
+    patch = Patch(variant, capability)
     corner, share_of_x, share_of_out = patch.corner, patch.share_of_x, patch.share_of_small
     arithmetic, width, outputs = patch.arithmetic, variant.width, variant.lanes * variant.width
     jit, real, advance = arithmetic.jit, arithmetic.real, intrinsics.advance
@@ -28,11 +28,22 @@ def build_forward(variant: Variant, capability: tuple[int, int]) -> Function:
     operands = at_addresses([Read("x", variant.source, "wide")], width, variant.term, arithmetic)
     add, write = operands.add, blocks.writer(variant.target, 1, arithmetic)
 
+    # A batch's terms are added up apart, behind the totals, so that fewer roundings pile up in
+    # those. The other types' error bounds leave room for all the terms that they get.
+    apart = outputs if variant.source == "float32" else 0
+    sums = outputs + apart
+
     @jit
     def add_terms(place: Any, address: Any) -> None:
-        totals, first = place[0], place[1] * width
+        totals, first = place[0], apart + place[1] * width
         for j in range(width):
             totals[first + j] = add(totals[first + j], place, j)
+
+    @jit
+    def carry(totals: Any) -> None:
+        for k in range(apart):
+            totals[k] += totals[apart + k]
+            totals[apart + k] = real(0)
 
     @jit
     def stage(lane: Any, totals: Any, plan: Any) -> None:
@@ -47,12 +58,13 @@ def build_forward(variant: Variant, capability: tuple[int, int]) -> Function:
         totals[k] = read_shared(staged)
         write(advance(out, offset, plan.small_bytes), totals, k)
 
-    walk, stage_all = patch.walker(operands, add_terms), intrinsics.unrolled(variant.lanes, stage)
+    walk = patch.walker(operands, add_terms, carry)
+    stage_all = intrinsics.unrolled(variant.lanes, stage)
     store_all = intrinsics.unrolled(outputs, store)
 
     def gelu_sum_transposing(addresses: Any, plan: Any) -> None:
-        (in_x, in_out), totals = corner(plan), cuda.local.array(outputs, real)
-        for k in range(outputs):
+        (in_x, in_out), totals = corner(plan), cuda.local.array(sums, real)
+        for k in range(sums):
             totals[k] = real(0)
         # The planner keeps this short enough to need no compensation.
         walk(totals, plan, addresses[X] + in_x, 0)
@@ -67,7 +79,7 @@ def build_forward(variant: Variant, capability: tuple[int, int]) -> Function:
 
 
 def build_backward(variant: Variant, capability: tuple[int, int]) -> Function:
-    patch = Patch(variant, capability, variant.reads[0].dtype)
+    patch = Patch(variant, capability)
     corner, share_of_x, share_of_incoming = patch.corner, patch.share_of_x, patch.share_of_small
     arithmetic, width, lanes = patch.arithmetic, variant.width, variant.lanes
     jit, advance = arithmetic.jit, intrinsics.advance
@@ -80,7 +92,7 @@ def build_backward(variant: Variant, capability: tuple[int, int]) -> Function:
     operands = at_addresses(reads, width, variant.term, arithmetic, scaled=True)
     incoming_words, held_words = lanes * width * incoming.words, lanes * operands.held_words
     store = operands.storer(variant.target, width, given_address(arithmetic), operands.add)
-    walk, load_held = patch.walker(operands, store), operands.load_held
+    walk, load_held = patch.walker(operands, store, jit(lambda held: None)), operands.load_held
 
     @jit
     def fetch(k: Any, words: Any, plan: Any, first: Any) -> None:

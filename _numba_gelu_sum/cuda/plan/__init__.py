@@ -22,16 +22,19 @@ def plan(job: Job, multiprocessors: int) -> tuple[Launch, ...]:
         return (plain.plan(job),)
     if family == "tiles":
         return (tiles.plan(job),)
+    has_gelu = job.term.function != "identity"
+    if has_gelu and (turned := transposing.forward(job, whole_packets=family == "columns")):
+        return (turned,)
     if sweep.scatters_stores(job):
-        return _for_transposed(job, family, multiprocessors)
-    if family == "strided" and job.term.function != "identity":
+        return sweep.plan(sweep.in_patches(job, family), family, multiprocessors)
+    if has_gelu and family == "strided":
         return _for_unaligned(job, multiprocessors)
     return sweep.plan(job, family, multiprocessors)
 
 
 def _for_gradient(job: Elementwise, multiprocessors: int) -> tuple[Launch, ...]:
     large = sweep.is_large(count(job.axes[X]))
-    if not large or transposing.gathers_at_full_speed(job):
+    if not large or not _is_transposed(job) or transposing.gathers_at_full_speed(job):
         return (backward.plan(job, large, multiprocessors),)
     if reordering.pays(job):
         copy, in_order, copy_bytes = reordering.split(job)
@@ -43,12 +46,11 @@ def _for_gradient(job: Elementwise, multiprocessors: int) -> tuple[Launch, ...]:
     return (turned or backward.plan(job, large, multiprocessors),)
 
 
-def _for_transposed(job: Reduction, family: str, multiprocessors: int) -> tuple[Launch, ...]:
-    if job.term.function != "identity" and (
-        launch := transposing.forward(job, whole_packets=family == "columns")
-    ):
-        return (launch,)
-    return sweep.plan(sweep.in_patches(job, family), family, multiprocessors)
+def _is_transposed(job: Elementwise) -> bool:
+    """Whether the incoming gradient is contiguous along another axis than x is."""
+    (_, (stride,)), *others = job.axes[backward.INCOMING]
+    size = ITEMSIZE[job.operands[backward.INCOMING].dtype]
+    return stride > size and any(axis.strides == (size,) for axis in others)
 
 
 def _for_unaligned(job: Reduction, multiprocessors: int) -> tuple[Launch, ...]:

@@ -16,8 +16,6 @@ _ROOM, _SHARE = 7 << 20, 128  # a little within the promised 8 MiB or 1% of x
 def pays(job: Elementwise) -> bool:
     axes, elements = job.axes[INCOMING], count(job.axes[X])
     size, x_size = ITEMSIZE[job.operands[INCOMING].dtype], ITEMSIZE[job.operands[X].dtype]
-    if axes[0].strides[0] <= size or all(axis.strides != (size,) for axis in axes):
-        return False  # it is no transpose
     copied = count(axis for axis in axes if axis.strides != (0,))
     # The temporaries that go with a weight or a bias may take the other half.
     room = max(_ROOM, elements * x_size // _SHARE) // (2 if len(job.operands) > 3 else 1)

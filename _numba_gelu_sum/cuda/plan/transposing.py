@@ -10,6 +10,8 @@ from .patches import FULL_HEIGHT, SECTOR, Plane
 _SMALL_PLANE = 1024  # elements, that only a few warps share
 _FEW_COLUMNS, _CACHED_COLUMNS, _CACHED_BYTES = 64, 256, 192 << 10  # of an incoming gradient
 _FEW_STEPS, _MOST_STEPS, _LONG_SUM = 4, 12, 16
+_MOST_TERMS = 64  # that keep the error bound without compensation
+_MANY_COLUMNS = 60_000  # from which a sweep's stores to one sector are too far apart to meet in L2
 _FILLING = 32 << 10  # elements in the blocks that each multiprocessor should get, at one step each
 _NEAR = 256  # blocks, that run at about the same time
 
@@ -17,16 +19,21 @@ _NEAR = 256  # blocks, that run at about the same time
 def forward(job: Reduction, whole_packets: bool) -> Launch | None:
     """For short sums, which one block can finish. A sweep could read x in `whole_packets`."""
     outputs, steps = count(job.kept), count(job.reduced)
-    if len(job.operands) > 2 or steps == 0 or not sweep.is_large(_FEW_STEPS * outputs):
+    if len(job.operands) > 2 or not sweep.is_large(_FEW_STEPS * outputs):
         return None
     plane = patches.find_plane(job, job.kept, job.reduced)
-    if not plane:
+    if not plane or not 0 < steps <= _MOST_TERMS:
         return None
     # A block takes whole sums, so longer ones need more outputs to fill the GPU evenly. With long
     # sums, only a sweep over packets of halves keeps up.
     length = steps if whole_packets and plane.columns.strides[X] == 2 else min(steps, _LONG_SUM)
     plenty = sweep.is_large(_LONG_SUM * outputs // length)
-    if whole_packets and (not plenty or _sweep_will_do(plane)):
+    if sweep.scatters_stores(job):
+        pays = not whole_packets or (plenty and not _sweep_will_do(plane))
+    else:  # float64 is bound by arithmetic, wherever its stores go
+        far_apart = plane.columns.strides[X] == 4 and plane.columns.size >= _MANY_COLUMNS
+        pays = far_apart and sweep.is_large(2 * outputs)
+    if not pays:
         return None
 
     # A cut through a row of the result may leave part of a sector on either side.
@@ -46,7 +53,7 @@ def backward(job: Elementwise, multiprocessors: int) -> Launch | None:
         stride *= size
     kept = tuple([axis for axis in axes if axis.strides[1]])
     reduced = tuple([axis for axis in axes if not axis.strides[1]]) or (Axis(1, (0, 0)),)
-    plane = patches.find_plane(job, kept, reduced) if kept else None
+    plane = patches.find_plane(job, kept, reduced)
     if not plane:
         return None
     mostly_set_up = count(reduced) <= 2 or plane.area < _SMALL_PLANE
