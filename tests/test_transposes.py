@@ -76,6 +76,35 @@ def test_the_plan_for_sums_of_middling_length(shape, family):
     assert families(plans(shape, "float32")[0]) == [family]
 
 
+@pytest.mark.parametrize(
+    ("shape", "depth"),
+    [
+        ((9000, 2, 52, 56), 2),
+        ((200, 2, 69, 2540), 4),  # patches cut the rows of the result
+        ((200, 2, 32, 2560), 4),  # they are full
+        ((9000, 3, 52, 56), 4),
+    ],
+    ids=str,
+)
+def test_two_float32_terms_get_a_shallow_kernel_for_whole_rows_of_the_result(shape, depth):
+    (launch,) = plans(shape, "float32")[0]
+    assert (launch.variant.family, launch.variant.depth) == ("transposing", depth)
+
+
+@planned_as_large()
+def test_the_shallow_float32_kernel(emulator):
+    x = torch.randn(2, 21, 57).mT
+    result, (launch,) = emulator.reduce(x, 0, mean=True)
+    assert (launch.variant.family, launch.variant.depth) == ("transposing", 2)
+    assert_right(result, x, mean=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(300, 2, 52, 56), (300, 2, 21, 157), (600, 1, 23, 46)], ids=str)
+def test_the_shallow_float32_kernel_on_a_gpu(shape):
+    assert_right_with_gradients(gelu_mean, torch.randn(shape, device="cuda").mT, 1)
+
+
 def terms_that_rounding_drops(device):
     """Each of the last 63 is just under half a unit in the last place of the first."""
     x = torch.full((64, 6, 67), 0.99 * 2**-20, device=device).mT

@@ -14,6 +14,7 @@ from ...core.jobs import OUT, Term, X
 from ...core.operands import ITEMSIZE
 from ...numerics.arithmetic import Function
 from ..plan import Read, Variant
+from ..plan.patches import SHALLOW
 from . import blocks, intrinsics
 from .operands import at_addresses, given_address
 from .patches import Patch
@@ -30,7 +31,7 @@ def build_forward(variant: Variant, capability: tuple[int, int]) -> Function:
 
     # A batch's terms are added up apart, behind the totals, so that fewer roundings pile up in
     # those. The other types' error bounds leave room for all the terms that they get.
-    apart = outputs if variant.source == "float32" else 0
+    apart = outputs if variant.source == "float32" and variant.depth > SHALLOW else 0
     sums = outputs + apart
 
     @jit

@@ -9,6 +9,7 @@ from .launches import WARP, Axes, Index, Int64, Launch, Read, Real, Variant, ind
 
 SECTOR = 32  # bytes that memory moves at a time. Writing only a part of one is slow.
 FULL_HEIGHT = 32
+SHALLOW = 2  # the depth of a kernel that is only for sums of up to so many terms
 _THREADS = 256
 _LEAST_PLANE = 384  # elements, that keep a block's lanes busy
 _WIDEST_LOAD = 8  # bytes. Wider ones would meet in few banks of shared memory.
@@ -125,6 +126,15 @@ def staged_strides(loads: int, width: int, dtype: str) -> tuple[int, int, int]:
     return size, width * size, (loads | 1) * width * size
 
 
+def _depth(plane: Plane, shape: Shape, is_forward: bool) -> int:
+    """The steps in a batch. Absent ones still cost instructions and registers."""
+    size, pitch = plane.columns.strides
+    # float32 gains only in a fitted patch whose results lie end to end. In others it can lose.
+    one_run = not shape.full and pitch == shape.height * plane.rows.strides[1]
+    pays = size == 2 or (size == 4 and is_forward and one_run)
+    return SHALLOW if pays and count(plane.reduced) <= SHALLOW else _DEPTH
+
+
 def launch(
     job: Reduction | Elementwise, plane: Plane, shape: Shape, part_steps: int, down_first: int = 0
 ) -> Launch:
@@ -144,9 +154,8 @@ def launch(
     blocks = padded((*sides, *[Axis(size, (0, 0, *strides)) for size, strides in others]), 3)
     parts = min(ceil_div(steps, part_steps), 65535)
 
-    # The shortest sums of halves are bound by instructions, even those that skip absent steps.
-    depth = 2 if steps <= 2 and columns.strides[X] == 2 else _DEPTH
     is_forward = job.kind == "reduction"
+    depth = _depth(plane, shape, is_forward)
     variant = Variant(
         "transposing" if is_forward else "transposing backward",
         *(job.term, job.operands[X].dtype, job.operands[OUT].dtype, plane.width, lanes, depth),
