@@ -25,7 +25,7 @@ from _numba_gelu_sum.cuda import plan
 from _numba_gelu_sum.numerics.arithmetic import bitcast
 
 pytest.importorskip("numba_cuda", reason="needs numba-cuda")
-from _numba_gelu_sum.cuda.runtime import compiler, launch, toolkit
+from _numba_gelu_sum.cuda.runtime import compiler, launch, ptx_check, toolkit
 
 STEPPED = next(case for case in FAMILIES if case.step > 1)  # strided at any size and in any dtype
 FIRST_OF_EACH = list({case.family: case for case in [*reversed(FAMILIES), STEPPED]}.values())
@@ -170,3 +170,33 @@ def test_both_devices_can_compile_a_shared_helper_in_turn():
     assert on_the_cpu() == 2
     ptx_of(gpu_plan((64, 4096), 0, "bfloat16")[1][0], (8, 6))
     assert on_the_cpu() == 2
+
+
+@pytest.mark.parametrize(
+    ("body", "unwritten"),
+    [
+        ("mov.u32 %r1, %tid.x; st.global.v2.b32 [%rd1+4], {%r1, %r2};", {"%rd1", "%r2"}),
+        ("mov.u32 %r1, 0; $L1: add.s32 %r1, %r1, 1; setp.lt.s32 %p1, %r1, 9; @%p1 bra $L1;", set()),
+        ("$L1: setp.lt.s32 %p1, %r1, 9; mov.u32 %r1, 0; @%p1 bra $L1;", {"%r1"}),
+        ("mov.pred %p1, 1; @%p1 bra $L1; mov.u32 %r1, 0; $L1: mov.u32 %r2, %r1;", {"%r1"}),
+        ("bra.uni $L2; $L1: mov.u32 %r2, %r1; ret; $L2: mov.u32 %r1, 0; bra.uni $L1;", set()),
+    ],
+)
+def test_a_register_that_some_path_leaves_unwritten_is_found(body, unwritten):
+    text = ".entry kernel()\n{\n.reg .b32 %r<3>;\n" + body.replace("; ", ";\n") + "\nret;\n}"
+    assert ptx_check.read_before_written(text) == unwritten
+
+
+def test_a_miscompiled_kernel_is_never_assembled(monkeypatch):
+    planned = gpu_plan((4, 14, 40), 0)[1][0]
+    spoilt = re.sub(r"mov\.u32\s+%r\d+, %tid\.x;", "", ptx_of(planned, (9, 0)))
+    monkeypatch.setattr("numba.cuda.compile", lambda *args, **options: (spoilt, None))
+    with pytest.raises(RuntimeError, match="miscompiled"):
+        ptx_of(planned, (9, 0))
+
+
+def test_the_loop_that_nvvm_once_miscompiled():
+    x, bias = torch.empty(64, 133313), torch.empty(133313)
+    request = passes.Request((0,), False, 1, "none")
+    (job,) = passes.forward(views_of(x=x, out=bias, bias=bias), request)
+    assert not ptx_check.read_before_written(compiled(plan.plan(job, 132)[0], (9, 0)))

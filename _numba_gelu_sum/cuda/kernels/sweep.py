@@ -239,10 +239,11 @@ def build(variant: Variant, capability: tuple[int, int]) -> Function:
             load_weights((thread, ahead, (step, slices, end, False)))
         while index(step + lookahead * slices) < end:
             add_batch(thread, ahead, (step, slices, end, unchecked))
-            step = index(step + depth * slices)
-            if index(step & carry_mask) < index(depth * slices):
+            if index(step & carry_mask) >= index((carry_steps - depth) * slices):
                 for k in range(outputs):
                     totals[k], recent[k] = carry(totals[k], recent[k])
+            # Keep this last. NVVM may move it to the loop's end, even past code that uses it.
+            step = index(step + depth * slices)
         if unchecked and step < end:
             add_batch(thread, ahead, (step, slices, end, False))
         for k in range(outputs):

@@ -20,6 +20,7 @@ from ...core.operands import ITEMSIZE
 from ..plan import Launch
 from . import toolkit
 from .parameters import parameter_types
+from .ptx_check import read_before_written
 
 _MOST_REGISTERS = 128  # for each thread, or a block of 512 would not fit
 PlainKernel = Callable[[], Any]  # defines `gelu_sum_kernel`, which imports Numba, and returns it
@@ -74,6 +75,11 @@ def ptx(launch: Launch, capability: tuple[int, int], plain: PlainKernel) -> str:
             addresses, arguments = example(parameter_types(launch))
             signature = typeof(addresses), typeof(launch.arguments._make(arguments))
         text, _ = cuda.compile(kernel, signature, device=False, abi="numba", cc=capability)
+    if registers := read_before_written(text):
+        raise RuntimeError(
+            f"NVVM {toolkit.require().nvvm} miscompiled a kernel: it reads {min(registers)} before "
+            f"writing it. Install another release of NVVM, and report this: {variant}"
+        )
     return str(text)
 
 
