@@ -58,6 +58,12 @@ class _Arithmetic(Arithmetic):
             lambda t: self.real(np.polyval(lowest_first[::-1], float(t)))
         )
 
+    def multiply_add(self):
+        return lambda a, b, c: a * b + c
+
+    def select(self):
+        return lambda condition, a, b: a if condition else b
+
     def exp2(self):
         tiny = np.finfo(self.real).minexp
         return lambda p: self.real(0) if p < tiny else np.exp2(p)

@@ -27,7 +27,7 @@ def test_a_loop_computes_in_whole_registers_alone(weight, kernel, features, lane
     module = compiler.standalone_module(dense._replace(operands=dense.operands + weight))
     assert "llvm.masked" not in str(module)  # gathers, which a branch on the weight would bring
     assert all(f.name.startswith("llvm.") for f in module.functions if f.is_declaration)
-    widths = set(re.findall(r"fmul contract (<.*?>|float)", str(module)))
+    widths = set(re.findall(r"(?:fmul|call) (<.*?>|float) ", str(module)))
     assert widths == {f"<{lanes} x float>"}
 
 

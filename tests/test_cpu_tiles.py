@@ -131,3 +131,13 @@ def test_no_vector_reaches_past_an_operand(python):
         print(right)
     """
     assert python(script) == "True"
+
+
+def test_a_bias_gradient_has_the_same_bits_however_threads_cut_its_columns(set_threads):
+    x, bias = torch.randn(64, 768), torch.randn(768, requires_grad=True)
+    result, gradients = gelu_sum(x, 1, bias=bias), []
+    for threads in (1, 4, 7):
+        set_threads(threads)
+        gradients += torch.autograd.grad(result, bias, result, retain_graph=True)
+        gradients += torch.autograd.grad(gelu_sum(x, bias=bias), bias, x[0])
+    assert all(map(torch.equal, gradients[2:], gradients))

@@ -72,20 +72,6 @@ def call_loop(typing: Any, address: Any, target: Any, place: Any, length: Any) -
     return types.void(*[types.int64] * 4), generate
 
 
-@intrinsic
-def select(typing: Any, condition: Any, chosen: Any, otherwise: Any) -> Any:
-    """`chosen if condition else otherwise`, without a branch.
-
-    From Python 3.12 that expression can stay a branch. LLVM then moves the loads of `chosen` into
-    it, and vectorises them as gathers, which makes a loop three times slower.
-    """
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.select(*args)
-
-    return chosen(types.boolean, chosen, chosen), generate
-
-
 def prefetcher(size: int) -> Function:
     """prefetch(address) asks the cache for `size` bytes and does not wait. It never faults."""
 

@@ -19,7 +19,7 @@ from ..numerics import terms
 from ..numerics.arithmetic import WORD, Arithmetic, Function
 from . import processor, vectors
 from .arithmetic import CpuArithmetic
-from .intrinsics import pointer_to, prefetcher, select, words_at
+from .intrinsics import pointer_to, prefetcher, words_at
 from .launches import AHEAD, BLOCK, Variant
 from .vectors import only, store
 
@@ -111,7 +111,7 @@ def _term(variant: Variant) -> Function:
         decode = arithmetic.decoder("float64")  # a gradient's scale has the place of the result
         elements["scale"] = arithmetic.jit(lambda place, i: decode(words_at(place)[OUT]))
     add_term = terms.adder(variant.term, elements, arithmetic, zeros=False)
-    zero = arithmetic.real(0)
+    zero, select = arithmetic.real(0), arithmetic.select()
     if weight := elements.get("weight"):
         return arithmetic.jit(
             lambda place, i: select(weight(place, i) != zero, add_term(zero, place, i), zero)

@@ -17,9 +17,10 @@ from ..core.operands import FLOATS, ITEMSIZE, accumulator
 
 Function = Callable[..., Any]
 WORD = {dtype: getattr(np, f"int{8 * size}") for dtype, size in ITEMSIZE.items()}
-# "contract" allows fused multiply-add and nothing else: inf and NaN keep their meaning.
+# No "fastmath": LLVM would fuse a multiplication with an addition in one copy of a loop and not in
+# another, and which copy computes an element depends on the thread count.
 # Without "_nrt", Numba's reference counting, a compiled kernel runs without Numba.
-CPU_OPTIONS: dict[str, Any] = {"fastmath": {"contract"}, "error_model": "numpy", "_nrt": False}
+CPU_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
 
 
 @intrinsic
@@ -68,12 +69,35 @@ class Arithmetic:
                 constants = [context.get_constant(real, c) for c in reversed(lowest_first)]
                 value, *others = self.coefficients(builder, constants)
                 for coefficient in others:
-                    value = builder.fadd(builder.fmul(value, args[0]), coefficient)
+                    value = self.emit_multiply_add(builder, value, args[0], coefficient)
                 return value
 
             return real(real), generate
 
         return horner
+
+    def multiply_add(self) -> Function:
+        """a * b + c, in one instruction where the device has one."""
+
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return self.emit_multiply_add(builder, *args)
+
+        return intrinsic(lambda typing, a, b, c: (a(a, a, a), generate))
+
+    def emit_multiply_add(self, builder: Any, a: Any, b: Any, c: Any) -> Any:
+        return builder.fadd(builder.fmul(a, b), c)  # a GPU's compiler fuses these unasked
+
+    def select(self) -> Function:
+        """`a if condition else b`, without a branch.
+
+        From Python 3.12 that expression can stay a branch. LLVM then moves the loads of `a` into
+        it, and vectorises them as gathers, which makes a CPU's loop three times slower.
+        """
+
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return builder.select(*args)
+
+        return intrinsic(lambda typing, condition, a, b: (a(types.boolean, a, a), generate))
 
     def coefficients(self, builder: Any, constants: list[Any]) -> list[Any]:
         """The LLVM values by which a polynomial refers to these constants."""

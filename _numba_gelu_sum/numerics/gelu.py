@@ -27,11 +27,11 @@ def value(form: str, arithmetic: Arithmetic) -> Function:
     """x -> gelu(x), as accurate as `arithmetic.dtype` needs."""
     far, tail_and_lower = _formula(form, arithmetic, fitted=True)
     at_most, at_least = arithmetic.at_most(), arithmetic.at_least()
-    clamp, zero = arithmetic.real(far), arithmetic.real(0)
+    clamp, zero, multiply_add = arithmetic.real(far), arithmetic.real(0), arithmetic.multiply_add()
 
     def gelu(x: Any) -> Any:
         t = at_most(abs(x), clamp)
-        return at_least(x, zero) - t * tail_and_lower(t)[0]
+        return multiply_add(-t, tail_and_lower(t)[0], at_least(x, zero))
 
     return arithmetic.jit(gelu)
 
