@@ -1,7 +1,8 @@
 """What users stored with a released version still opens, and gives the same numbers.
 
-The files in saved/ were written at commit 318414c under PyTorch 2.11, and are never rewritten. The
-model is Linear (x + 1), GeluMean((0,), True, approximate="tanh") and GeluSum(1).
+The files in saved/ are never rewritten. Those named pools_* are from commit 839b412, under PyTorch
+2.10: a weighted mean with a bias of 1, and a sum and a mean over segments. The others are from
+318414c, under 2.11: Linear (x + 1), GeluMean((0,), True, approximate="tanh") and GeluSum(1).
 """
 
 import pickle
@@ -46,3 +47,25 @@ def test_pickled_modules(a):
     assert repr(summed) == "GeluSum(dim=(1,), keepdim=True, approximate='tanh')"
     assert summed(a).tolist() == [[27], [36]]
     assert (mean(a).tolist(), kernelbench(a).tolist()) == (10.5, [19, 21, 23])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("name", ["fx.pt", "traced.pt", "exported.pt2"])
+def test_a_saved_model_with_weights_and_segments_runs_and_trains(a, name):
+    model = LOADERS[name](SAVED / f"pools_{name}").to(a.device)
+    mean, sums, means = model(a, a.new_tensor([[1], [3]]), a.new_tensor([0, 2, 2]).long())
+    assert (mean.tolist(), sums.tolist()) == ([11.25, 12.25, 13.25], [[19, 21, 23], [0, 0, 0]])
+    assert means[0].tolist() == [9.5, 10.5, 11.5] and means[1].isnan().all()
+    mean.sum().backward()
+    assert dict(model.named_parameters())["bias"].grad.tolist() == [1, 1, 1]
+
+
+def test_saved_backward_operators_with_weights_and_segments(a):
+    module = torch.export.load(SAVED / "pools_exported_backward.pt2").module()
+    got = module(a.new_ones(3), a, a.new_tensor([[1], [3]]), a.new_tensor([0, 2, 2]).long())
+    assert [gradient.tolist() for gradient in got] == [
+        [[-1.6875], [0.5625]],
+        [1, 1, 1],
+        [[0.25] * 3, [0.75] * 3],
+        [[4, 4.5, 5]] * 2,
+    ]
