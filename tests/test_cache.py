@@ -78,7 +78,7 @@ def test_the_processor_is_part_of_the_key(monkeypatch):
         disk_cache, "fetch", lambda key, build: keys.append(key) or fetch(key, build)
     )
     compiler._link(cpu_variant("reduce", "float32"))
-    assert repr(processor.identity()) in repr(keys)
+    assert repr(processor.host()) in repr(keys)
 
 
 def test_a_full_disk_leaves_nothing_behind(folder, monkeypatch):
@@ -89,3 +89,23 @@ def test_a_full_disk_leaves_nothing_behind(folder, monkeypatch):
     monkeypatch.setattr(Path, "write_bytes", full)
     assert disk_cache.fetch("key", lambda: b"code") == b"code"
     assert not list(folder.iterdir())
+
+
+def test_numbas_settings_are_part_of_the_key_however_they_are_made(folder, monkeypatch, tmp_path):
+    from numba import config
+
+    def served(code):
+        return disk_cache.fetch("key", lambda: code)
+
+    assert served(b"usual") == b"usual"
+    with monkeypatch.context() as patch:
+        patch.setattr(config, "OPT", 0)
+        assert served(b"assigned") == b"assigned"
+    with monkeypatch.context() as patch:
+        patch.setenv("NUMBA_OPT", "0")
+        assert served(b"from a variable") == b"from a variable"
+    with monkeypatch.context() as patch:
+        (tmp_path / ".numba_config.yaml").write_text('opt: "0"')
+        patch.chdir(tmp_path)
+        assert served(b"from a file") == b"from a file"
+    assert served(b"rebuilt") == b"usual"

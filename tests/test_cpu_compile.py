@@ -1,5 +1,6 @@
 """The CPU kernels and loops compile to what they are meant to be."""
 
+import platform
 import re
 
 import numpy as np
@@ -21,8 +22,8 @@ def test_a_kernel_needs_nothing_of_numba():
 @pytest.mark.parametrize("kernel", ["reduce", "backward"])
 @pytest.mark.parametrize("weight", [(), (("weight", "bool"),)], ids=["dense", "masked"])
 def test_a_loop_computes_in_whole_registers_alone(weight, kernel, features, lanes, monkeypatch):
-    triple, name, _ = processor.identity()
-    monkeypatch.setattr(processor, "identity", lambda: (triple, name, features))
+    triple, name, _ = processor.target()
+    monkeypatch.setattr(processor, "target", lambda: (triple, name, features))
     dense = cpu_variant(kernel, "bfloat16")
     module = compiler.standalone_module(dense._replace(operands=dense.operands + weight))
     assert "llvm.masked" not in str(module)  # gathers, which a branch on the weight would bring
@@ -68,3 +69,17 @@ def compiled_afresh(load, monkeypatch):
     owners = []
     monkeypatch.setattr(loops, "_arithmetic", arithmetic.CpuArithmetic)
     return load_afresh
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x86 assembly")
+def test_a_generic_processor_gets_no_later_instruction(python):
+    script = """
+        import re
+        from cases import cpu_variant
+        from _numba_gelu_sum.cpu import compiler, processor
+
+        module = compiler.standalone_module(cpu_variant("reduce", "float16"))
+        assembly = processor.machine(*processor.target()).emit_assembly(module)
+        print("mulps" in assembly, re.findall(r"%[yz]mm|vfmadd|vcvtph|__extendhf", assembly))
+    """
+    assert python(script, NUMBA_CPU_NAME="generic") == "True []"

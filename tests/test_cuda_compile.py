@@ -200,3 +200,17 @@ def test_the_loop_that_nvvm_once_miscompiled():
     request = passes.Request((0,), False, 1, "none")
     (job,) = passes.forward(views_of(x=x, out=bias, bias=bias), request)
     assert not ptx_check.read_before_written(compiled(plan.plan(job, 132)[0], (9, 0)))
+
+
+def test_a_gpu_that_is_newer_than_the_assembler():
+    """No release knows these, as CUDA 12.8 does not know 10.3 or 12.1."""
+    planned = gpu_plan((4, 14, 40), 0)[1][0]
+    _, code = compiler.cubin(planned, (9, 7), numba_gelu_sum.load_kernel)
+    assert compiler.architecture((9, 7)) == (9, 0) and code.startswith(b"\x7fELF")
+    with pytest.raises(RuntimeError, match=r"does not support compute capability 99\.0"):
+        compiler.architecture((99, 0))
+
+
+def test_assembling_prints_nothing(capfd):
+    compiled(gpu_plan((4, 14, 40), 0)[1][0], (9, 0))
+    assert capfd.readouterr() == ("", "")

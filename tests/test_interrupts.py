@@ -77,3 +77,34 @@ def test_signals_are_postponed_not_lost_and_their_handlers_restored():
     finally:
         for number, handler in originals.items():
             signal.signal(number, handler)
+
+
+def test_a_first_call_leaves_the_systems_handlers_and_their_flags(python, tmp_path):
+    script = f"""
+        import ctypes, faulthandler, signal, torch
+        from numba_gelu_sum import gelu_sum
+
+        def restarts_system_calls():
+            "A read that a signal interrupts goes on, and gets the byte that is sent after it."
+            import os, threading, time
+            reader, writer = os.pipe()
+            main = threading.get_ident()
+
+            def interrupt():
+                time.sleep(0.1), signal.pthread_kill(main, signal.SIGUSR1)
+                time.sleep(0.1), os.write(writer, b"x")
+
+            threading.Thread(target=interrupt).start()
+            return ctypes.CDLL(None).read(reader, ctypes.create_string_buffer(1), 1) == 1
+
+        handled, dump = [], open("{tmp_path}/dump", "w+")
+        for number in (signal.SIGTERM, signal.SIGUSR1):
+            signal.signal(number, lambda number, frame: handled.append(number))
+        signal.siginterrupt(signal.SIGUSR1, False)
+        faulthandler.register(signal.SIGTERM, dump, chain=True)
+        gelu_sum(torch.ones(2, 3))
+        signal.raise_signal(signal.SIGTERM)
+        dump.seek(0)
+        print("most recent call" in dump.read(), restarts_system_calls(), len(handled))
+    """
+    assert python(script) == "True True 2"

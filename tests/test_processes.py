@@ -48,11 +48,14 @@ def test_no_warning_and_no_changed_setting(python, device, tmp_path):
 def test_without_numba_cuda_the_cpu_works_and_the_gpu_says_what_to_install(python, tmp_path):
     script = """
         import sys, types, pytest, torch
+        from unittest.mock import patch
         sys.modules["numba_cuda"] = sys.modules["numba.cuda"] = sys.modules["cuda.bindings"] = None
         from numba_gelu_sum import gelu_sum
 
         interface = {"version": 3, "shape": (0, 3), "typestr": "<f4", "data": (0, False)}
-        with pytest.raises(ImportError, match='pip install "numba-cuda'):
+        with pytest.raises(ImportError, match="Python 3.15"), patch("sys.version_info", (3, 15)):
+            gelu_sum(types.SimpleNamespace(__cuda_array_interface__=interface))
+        with patch("sys.version_info", (3, 14)), pytest.raises(ImportError, match="pip install"):
             gelu_sum(types.SimpleNamespace(__cuda_array_interface__=interface))
         print(gelu_sum(torch.full((2, 1), 8.0)).item())
     """

@@ -7,19 +7,22 @@ import importlib.util
 import marshal
 import os
 import pkgutil
+import re
 import sys
 import uuid
+import warnings
 from collections.abc import Callable, Iterator
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_NO_EFFECT_ON_CODE = re.compile("CACHE|THREAD|WARNINGS|CUDA_DEFAULT")  # among Numba's settings
 
 
 def fetch(key: object, build: Callable[[], bytes]) -> bytes:
     """What `build` returns. `repr(key)` must name the kernel and the hardware."""
-    name = hashlib.sha256(repr((_SOURCES, _toolchain(), key)).encode()).hexdigest()
+    name = hashlib.sha256(repr((_SOURCES, _toolchain(), _settings(), key)).encode()).hexdigest()
     path = _folder() / name
     with contextlib.suppress(OSError):
         entry = path.read_bytes()
@@ -63,13 +66,28 @@ def _folder() -> Path:
 
 @functools.cache
 def _toolchain() -> tuple[object, ...]:
-    settings = sorted(
-        item
-        for item in os.environ.items()
-        if item[0].startswith("NUMBA_") and "CACHE" not in item[0]
-    )
-    versions = [version_of(name) for name in ("numba", "llvmlite", "numpy")]
-    return sys.version, versions, settings
+    return sys.version, [version_of(name) for name in ("numba", "llvmlite", "numpy")]
+
+
+def _settings() -> tuple[object, ...]:
+    """All that decides Numba's settings, found without importing it, which is slow."""
+    variables = {k: v for k, v in os.environ.items() if k.startswith("NUMBA_") and "CACHE" not in k}
+    file = None
+    with contextlib.suppress(OSError):
+        file = Path(".numba_config.yaml").read_bytes(), bool(importlib.util.find_spec("yaml"))
+    return sorted(variables.items()), file, _changed_settings()
+
+
+def _changed_settings() -> dict[str, str]:
+    """Those that a program assigned, or that Numba read before the environment changed."""
+    if (config := sys.modules.get("numba.core.config")) is None:
+        return {}
+    with warnings.catch_warnings(action="ignore"):  # Numba has given them once
+        fresh: dict[str, Any] = {"__name__": config.__name__}
+        exec(cast(Any, config.__loader__).get_code(config.__name__), fresh)
+    names = [name for name in fresh if name.isupper() and not _NO_EFFECT_ON_CODE.search(name)]
+    current = {name: repr(getattr(config, name, None)) for name in names}
+    return {name: value for name, value in current.items() if value != repr(fresh[name])}
 
 
 def _hash_sources() -> str:

@@ -1,6 +1,7 @@
 """Forks and signals, which can strike while another thread, or this one, is half way through."""
 
 import contextlib
+import ctypes
 import functools
 import multiprocessing
 import os
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 _FORKED_WITHOUT_EXEC = 0x40  # among Linux's flags for a process
+_SIGACTION_BYTES = 512  # more than any system's `struct sigaction`
 _lock = threading.RLock()
 
 
@@ -32,9 +34,23 @@ def undisturbed() -> Iterator[None]:
         with contextlib.suppress(ValueError):  # not the main thread, where alone handlers run
             for number in signal.valid_signals():
                 if callable(handler := signal.getsignal(number)):
-                    signal.signal(number, functools.partial(postpone, handler))
-                    afterwards.callback(signal.signal, number, handler)
+                    _set_handler(number, functools.partial(postpone, handler))
+                    afterwards.callback(_set_handler, number, handler)
         yield
+
+
+def _set_handler(number: int, handler: Any) -> None:
+    """Python's alone. `signal.signal` also resets the system's, which may be faulthandler's."""
+    action = ctypes.create_string_buffer(_SIGACTION_BYTES)
+    saved = os.name == "posix" and libc().sigaction(number, None, action) == 0
+    signal.signal(number, handler)
+    if saved:
+        libc().sigaction(number, action, None)
+
+
+@functools.cache
+def libc() -> Any:
+    return ctypes.CDLL(None)
 
 
 def is_forked() -> bool:

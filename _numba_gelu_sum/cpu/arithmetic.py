@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
@@ -62,9 +61,7 @@ class CpuArithmetic(Arithmetic):
 
 def _converts_float16() -> bool:
     """Whether that is an instruction. Otherwise LLVM would call a library that may be missing."""
-    config = numba.config
-    for_this_processor = config.CPU_NAME is config.CPU_FEATURES is None and config.ENABLE_AVX
-    return bool(for_this_processor) and "+f16c" in processor.identity()[2]
+    return {"+f16c", "+avx"} <= set(processor.target()[2].split(","))
 
 
 @intrinsic

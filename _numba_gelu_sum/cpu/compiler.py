@@ -40,7 +40,7 @@ def _drop_dead_code(module: Any) -> None:
         passes.add_simplify_cfg_pass()
         passes.add_global_dead_code_eliminate_pass()
         tuning = llvm.create_pipeline_tuning_options()
-        passes.run(module, llvm.create_pass_builder(processor.target_machine(), tuning))
+        passes.run(module, llvm.create_pass_builder(processor.machine(*processor.target()), tuning))
     else:  # before llvmlite 0.45, only LLVM's older manager has these
         passes = llvm.create_module_pass_manager()
         passes.add_ipsccp_pass()
@@ -51,11 +51,13 @@ def _drop_dead_code(module: Any) -> None:
 
 def _link(variant: Variant) -> tuple[int, object]:
     """The kernel's address, and the owner of the memory there."""
-    code = disk_cache.fetch((variant, processor.identity()), lambda: _object_file(variant))
+    code = disk_cache.fetch((variant, processor.host()), lambda: _object_file(variant))
     if not code:
         compiled = _compile(variant)
         return compiled.address, compiled
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), processor.target_machine())
+    engine = llvm.create_mcjit_compiler(
+        llvm.parse_assembly(""), processor.machine(*processor.host())
+    )
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     return engine.get_function_address(_ENTRY), (engine, code)
@@ -66,7 +68,7 @@ def _object_file(variant: Variant) -> bytes:
     module = standalone_module(variant)
     if any(f.is_declaration and not f.name.startswith("llvm.") for f in module.functions):
         return b""
-    return bytes(processor.target_machine().emit_object(module))
+    return bytes(processor.machine(*processor.target()).emit_object(module))
 
 
 def _compile(variant: Variant) -> Any:

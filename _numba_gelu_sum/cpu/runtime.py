@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..core.jobs import OUT, Job, Reduction
-from ..core.process import is_forked
+from ..core.process import is_forked, libc
 from ..core.program import Launcher
 from . import compiler
 from .launches import MOST_OPERANDS, Launch
@@ -77,9 +77,4 @@ def _ask_for_huge_pages(address: int, length: int) -> None:
     if hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -address % _HUGE_PAGE
         size = (length - skipped) // _HUGE_PAGE * _HUGE_PAGE
-        _libc().madvise(_word(address + skipped), _word(size), mmap.MADV_HUGEPAGE)  # only a hint
-
-
-@functools.cache
-def _libc() -> Any:
-    return ctypes.CDLL(None)
+        libc().madvise(_word(address + skipped), _word(size), mmap.MADV_HUGEPAGE)  # only a hint

@@ -71,6 +71,11 @@ def cuda_driver() -> ModuleType:
     try:
         toolkit.require()
     except ImportError as error:
+        if sys.version_info >= (3, 15):
+            raise ImportError(
+                "numba_gelu_sum needs Numba's CUDA compiler for a CUDA input, and numba-cuda has "
+                "no release for Python 3.15 or later. Use Python 3.11 to 3.14 for a GPU."
+            ) from error
         major = (torch.version.cuda or "13").partition(".")[0]
         raise ImportError(
             "numba_gelu_sum needs Numba's CUDA compiler for a CUDA input. Install it with:\n"

@@ -23,6 +23,7 @@ from .parameters import parameter_types
 from .ptx_check import read_before_written
 
 _MOST_REGISTERS = 128  # for each thread, or a block of 512 would not fit
+_EMPTY_KERNEL = ".version 7.0\n.target sm_50\n.address_size 64\n.visible .entry empty() { ret; }"
 PlainKernel = Callable[[], Any]  # defines `gelu_sum_kernel`, which imports Numba, and returns it
 
 
@@ -47,13 +48,27 @@ def cubin(launch: Launch, capability: tuple[int, int], plain: PlainKernel) -> tu
     """The kernel's name and machine code. PTX would fail on a driver older than the compiler."""
 
     def build() -> bytes:
-        text = ptx(launch, capability, plain)
+        target = architecture(capability)
+        text = ptx(launch, target, plain)
         (name,) = re.findall(r"\.entry (\w+)", text)
-        return name.encode() + b"\0" + assemble(text, capability)
+        return name.encode() + b"\0" + assemble(text, target)
 
     key = launch.variant, capability, toolkit.require()
     name, _, code = disk_cache.fetch(key, build).partition(b"\0")
     return name, code
+
+
+@functools.cache
+def architecture(capability: tuple[int, int]) -> tuple[int, int]:
+    """The GPU's own or, if it is newer than the assembler, its generation's, which it also runs."""
+    for candidate in (capability, (capability[0], 0)):
+        with contextlib.suppress(RuntimeError):
+            assemble(_EMPTY_KERNEL, candidate)
+            return candidate
+    raise RuntimeError(
+        "nvJitLink {} does not support compute capability {}.{}: install PyTorch and numba-cuda "
+        "for a CUDA release that does".format(toolkit.require().nvjitlink, *capability)
+    )
 
 
 def ptx(launch: Launch, capability: tuple[int, int], plain: PlainKernel) -> str:
@@ -85,7 +100,7 @@ def ptx(launch: Launch, capability: tuple[int, int], plain: PlainKernel) -> str:
 
 def assemble(text: str, capability: tuple[int, int]) -> bytes:
     target = "-arch=sm_{}{}".format(*capability)
-    code, log = _link(text, [target, "-verbose"])
+    code, log = _link(text, [target, "-Xptxas=-v"])  # "-verbose" would also print, in CUDA 12.8
     # Only then, because ptxas takes any limit as leave to use more registers than it would.
     if any(int(used) > _MOST_REGISTERS for used in re.findall(r"(\d+) registers", log)):
         code, _ = _link(text, [target, f"-maxrregcount={_MOST_REGISTERS}"])
@@ -95,7 +110,10 @@ def assemble(text: str, capability: tuple[int, int]) -> bytes:
 def _link(text: str, options: list[str]) -> tuple[bytes, str]:
     from cuda.bindings import nvjitlink
 
-    linker = nvjitlink.create(len(options), options)
+    try:
+        linker = nvjitlink.create(len(options), options)
+    except nvjitlink.nvJitLinkError as error:
+        raise RuntimeError(f"nvJitLink refuses {options}") from error
     try:
         source = text.encode()
         nvjitlink.add_data(linker, nvjitlink.InputType.PTX, source, len(source), "kernel")
