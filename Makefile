@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 REQUIREMENTS ?= requirements.txt
 READY := $(VENV)/.ready
 
-.PHONY: run test test-oldest lint bench notebook sanitize
+.PHONY: run test test-oldest fuzz lint bench notebook sanitize
 
 run: $(READY)
 	$(BIN)/python -m numba_gelu_sum $(ARGS)
@@ -15,6 +15,9 @@ test: $(READY)
 
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest REQUIREMENTS=requirements-oldest.txt
+
+fuzz: $(READY)
+	PYTHONPATH=. OMP_WAIT_POLICY=passive $(BIN)/python tests/fuzz.py $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

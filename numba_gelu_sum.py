@@ -13,18 +13,16 @@ from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 from torch.overrides import handle_torch_function
 
 from _numba_gelu_sum import explain as _explain
 from _numba_gelu_sum.frontend import arguments as _arguments
-from _numba_gelu_sum.frontend import decompositions as _decompositions
-from _numba_gelu_sum.frontend import routes as _routes
+from _numba_gelu_sum.frontend import operators as _operators
 from _numba_gelu_sum.frontend.backends import plain_kernel
+from _numba_gelu_sum.frontend.operations import reductions as _reductions
+from _numba_gelu_sum.frontend.operations import segments as _segments
 from _numba_gelu_sum.frontend.plain_input import check_plain_input
-from _numba_gelu_sum.frontend.segments import arguments as _segment_arguments
-from _numba_gelu_sum.frontend.segments import routes as _segment_routes
 from _numba_gelu_sum.frontend.torch_internals import never_traced
 
 __version__ = "0.2.0"
@@ -134,8 +132,7 @@ def gelu_sum(
         options = {"approximate": approximate, "dtype": dtype, "out": out}
         options |= {"weight": weight, "bias": bias}
         return handle_torch_function(gelu_sum, _fx(x, weight, bias), x, dim, keepdim, **options)
-    route = _routes.traced if is_dynamo_compiling() else _routes.eager
-    return route(x, dim, keepdim, False, approximate, dtype, out, weight, bias)
+    return _reductions.reduce(x, 1, dim, keepdim, approximate, math.nan, dtype, out, weight, bias)
 
 
 def gelu_mean(
@@ -148,20 +145,22 @@ def gelu_mean(
     out: Any = None,
     weight: Any = None,
     bias: Any = None,
+    empty: float = math.nan,
 ) -> Any:
     """`F.gelu(x).mean(dim)` in one pass over x. The arguments are those of `gelu_sum`.
 
-    With a `weight` it divides by the sum of the weights, so padding does not count.
+    With a `weight` it divides by the sum of the weights, so padding does not count. The mean of
+    no weight at all is `empty`, and passes no gradient.
 
     >>> gelu_mean(torch.tensor([[8.0, 9.0, 10.0], [11.0, 12.0, 13.0]]), dim=1)
     tensor([ 9., 12.])
     """
     if (type(x) is not Tensor or weight is not None or bias is not None) and _fx(x, weight, bias):
         options = {"approximate": approximate, "dtype": dtype, "out": out}
-        options |= {"weight": weight, "bias": bias}
+        options |= {"weight": weight, "bias": bias, "empty": empty}
         return handle_torch_function(gelu_mean, _fx(x, weight, bias), x, dim, keepdim, **options)
-    route = _routes.traced if is_dynamo_compiling() else _routes.eager
-    return route(x, dim, keepdim, True, approximate, dtype, out, weight, bias)
+    empty = empty if empty is math.nan else _arguments.checked_empty(empty)
+    return _reductions.reduce(x, None, dim, keepdim, approximate, empty, dtype, out, weight, bias)
 
 
 def gelu_segment_sum(
@@ -182,8 +181,7 @@ def gelu_segment_sum(
     if proxies := _fx(x, offsets):
         options = {"approximate": approximate, "dtype": dtype, "check": check}
         return handle_torch_function(gelu_segment_sum, proxies, x, offsets, **options)
-    route = _segment_routes.traced if is_dynamo_compiling() else _segment_routes.eager
-    return route(x, offsets, _segment_arguments.request(False, approximate, check, 0), dtype)
+    return _segments.reduce(x, offsets, False, approximate, check, 0.0, dtype)
 
 
 def gelu_segment_mean(
@@ -203,8 +201,8 @@ def gelu_segment_mean(
     if proxies := _fx(x, offsets):
         options = {"approximate": approximate, "dtype": dtype, "check": check, "empty": empty}
         return handle_torch_function(gelu_segment_mean, proxies, x, offsets, **options)
-    route = _segment_routes.traced if is_dynamo_compiling() else _segment_routes.eager
-    return route(x, offsets, _segment_arguments.request(True, approximate, check, empty), dtype)
+    empty = _arguments.checked_empty(empty)
+    return _segments.reduce(x, offsets, True, approximate, check, empty, dtype)
 
 
 def _fx(*arrays: Any) -> list[Proxy]:
@@ -215,11 +213,10 @@ def _fx(*arrays: Any) -> list[Proxy]:
 class _GeluReduction(torch.nn.Module):
     def __init__(self, dim: _Dim = 0, keepdim: bool = False, *, approximate: str = "none") -> None:
         super().__init__()
-        _arguments.check_options(keepdim, approximate)
         axes = _arguments.integers(dim)
         self.dim = None if dim is None else axes if isinstance(dim, Sequence) else axes[0]
-        self.keepdim = keepdim if keepdim in (0, 1) else True  # it has been warned of once
-        self.approximate = approximate
+        self.keepdim = _arguments.checked_keepdim(keepdim)
+        self.approximate = _arguments.checked_form(approximate)
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}, keepdim={self.keepdim}, approximate={self.approximate!r}"
@@ -245,10 +242,25 @@ class GeluMean(_GeluReduction):
     torch.Size([8, 64])
     """
 
+    empty = math.nan  # for a module that was pickled without it
+
+    def __init__(
+        self,
+        dim: _Dim = 0,
+        keepdim: bool = False,
+        *,
+        approximate: str = "none",
+        empty: float = math.nan,
+    ) -> None:
+        super().__init__(dim, keepdim, approximate=approximate)
+        self.empty = _arguments.checked_empty(empty)
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + ("" if math.isnan(self.empty) else f", empty={self.empty}")
+
     def forward(self, x: Any, weight: Any = None, bias: Any = None) -> Any:
-        return gelu_mean(
-            x, self.dim, self.keepdim, approximate=self.approximate, weight=weight, bias=bias
-        )
+        options: dict[str, Any] = {"approximate": self.approximate, "empty": self.empty}
+        return gelu_mean(x, self.dim, self.keepdim, weight=weight, bias=bias, **options)
 
 
 class ModelNew(GeluSum):
@@ -279,7 +291,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 
     The program then runs without this library, at PyTorch's speed and accuracy.
     """
-    return _decompositions.table()
+    return {operator.overload: operator.lowered for operator in _operators.OPERATORS}
 
 
 def __getattr__(name: str) -> Any:

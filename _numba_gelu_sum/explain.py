@@ -7,31 +7,35 @@ import torch
 
 from .core import operands, passes, program
 from .core.operands import ITEMSIZE, View
-from .frontend import arguments, backends, other_arrays, tensors, torch_internals
+from .frontend import backends, other_arrays, tensors, torch_internals
+from .frontend.arguments import NAMES
+from .frontend.operation import Call, check_shapes, check_tensors
+from .frontend.operations.reductions import REDUCE
 
 
 @torch_internals.never_traced
 def explain(x: Any, dim: Any, weight: Any, bias: Any) -> str:
-    given = arguments.present(x, None, weight, bias)
-    if isinstance(x, torch.Tensor):
-        request, dtype = arguments.check_tensor_call(given, dim, False, False, "none", None)
-        if not tensors.has_kernels(x):
-            return f"kernel: none; PyTorch's own expression runs on {x.device}"
-        if any(tensor.numel() and not tensors.has_bytes(tensor) for tensor in given.values()):
-            return "kernel: none yet; this tensor has no memory of its own to read"
-        views = {name: tensors.check_memory(tensor, name)[1] for name, tensor in given.items()}
-        return _in_words(views, request, arguments.NAMES[dtype], x.get_device())
-    arrays = other_arrays.describe_all(given)
-    views = {one.view.array: one.view for one in arrays}
-    request = other_arrays.checked_request(views, dim, False, False, "none")
-    return _in_words(views, request, views["x"].dtype, arrays[0].device)
+    others = {"weight": weight, "bias": bias}
+    given = {"x": x} | {name: one for name, one in others.items() if one is not None}
+    call = Call(REDUCE, passes.Request(1, dim, False, "none"), None)
+    if not isinstance(x, torch.Tensor):
+        arrays = other_arrays.describe_all(REDUCE, [*given], [*given.values()])
+        views = {one.view.array: one.view for one in arrays}
+        return _in_words(views, *check_shapes(call, views, views["x"].dtype), arrays[0].device)
+    checked = check_tensors(call, given)
+    if not tensors.has_kernels(x):
+        return f"kernel: none; PyTorch's own expression runs on {x.device}"
+    views = {name: view for name, (_, view) in tensors.check_memory(given).items()}
+    if len(views) < len(given):
+        return "kernel: none yet; this tensor has no memory of its own to read"
+    return _in_words(views, *checked, x.get_device())
 
 
-def _in_words(inputs: dict[str, View], request: passes.Request, dtype: str, device: int) -> str:
-    x, *others = inputs.values()
-    out = operands.dense_view("out", dtype, operands.result_shape(x.shape, request.dims, False))
-    place = "cpu" if device == backends.CPU else f"cuda:{device}"
-    lines = {"job": f"{x.shape} {x.dtype} on {place}, dim {request.dims} -> {out.shape}"}
+def _in_words(inputs: dict[str, View], call: Call, shape: tuple[int, ...], device: int) -> str:
+    (x, *others), request = inputs.values(), call.request
+    out = operands.dense_view("out", NAMES[call.dtype], shape)
+    where = "cpu" if device == backends.CPU else f"cuda:{device}"
+    lines = {"job": f"{x.shape} {x.dtype} on {where}, dim {request.dim} -> {out.shape}"}
     planned = passes.forward(inputs | {"out": out}, request)
     lines["kernel"], read, scratch = "none; the result is empty", 0, "0 bytes"
     if planned:

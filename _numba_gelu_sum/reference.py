@@ -37,14 +37,16 @@ def sum_error(
     mean: bool = False,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
+    empty: float = math.nan,
 ) -> float:
     """The worst error of `result` as a fraction of the bound: it is right up to 1."""
     z, size, w = _operands(x, weight, bias)
     exact = _sum(_masked(w, gelu(z, approximate)), dim, x.dtype)
     size = (w.abs() * size).sum(dim, True)
     total = _sum(w.expand(x.shape), dim, x.dtype) if mean else w.new_ones(())
+    exact = torch.where(total == 0, empty, exact / total)
     return _error(
-        result.reshape(exact.shape), exact / total, TOLERANCE[x.dtype] * size / total.abs()
+        result.reshape(exact.shape), exact, TOLERANCE[x.dtype] * size.div(total).abs().nan_to_num(0)
     )
 
 
@@ -65,8 +67,9 @@ def gradient_error(
     total = _sum(w.expand(x.shape), dim, x.dtype)
     share = incoming.detach().double().reshape(total.shape) / (total if mean else 1)
     if of == "weight":
-        exact = gelu(z, approximate)
+        exact = gelu(torch.where((w == 0) & ~z.isfinite(), 0, z), approximate)
         if mean:
+            share, total = torch.where(total == 0, 0, share), torch.where(total == 0, 1, total)
             exact = exact - _sum(_masked(w, exact), dim, x.dtype) / total
             size = size + (w.abs() * size).sum(dim, keepdim=True) / total.abs()
         exact, size = share * exact, share.abs() * size

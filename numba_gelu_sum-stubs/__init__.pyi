@@ -82,6 +82,7 @@ def gelu_mean(
     out: Tensor | None = None,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
+    empty: float = ...,
 ) -> Tensor: ...
 @overload
 def gelu_mean(
@@ -94,6 +95,7 @@ def gelu_mean(
     out: _Array | None = None,
     weight: _Array | None = None,
     bias: _Array | None = None,
+    empty: float = ...,
 ) -> NDArray[np.floating[Any]]: ...
 @overload
 def gelu_mean(
@@ -106,6 +108,7 @@ def gelu_mean(
     out: _CudaArray | None = None,
     weight: _CudaArray | None = None,
     bias: _CudaArray | None = None,
+    empty: float = ...,
 ) -> Any: ...
 @overload
 def gelu_segment_sum(
@@ -192,7 +195,17 @@ class _GeluReduction(torch.nn.Module):
     ) -> Any: ...
 
 class GeluSum(_GeluReduction): ...
-class GeluMean(_GeluReduction): ...
+
+class GeluMean(_GeluReduction):
+    empty: float
+    def __init__(
+        self,
+        dim: _Dim = 0,
+        keepdim: bool = False,
+        *,
+        approximate: _Form = "none",
+        empty: float = ...,
+    ) -> None: ...
 
 class ModelNew(GeluSum):
     def __init__(self) -> None: ...

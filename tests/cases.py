@@ -9,12 +9,15 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
+import numba_gelu_sum  # noqa: F401 (registers the operators)
 from _numba_gelu_sum import reference
 from _numba_gelu_sum.core import operands, passes
 from _numba_gelu_sum.cpu import plan as cpu_plan
-from _numba_gelu_sum.cuda import plan
-from _numba_gelu_sum.frontend import arguments, interfaces, plan_cache
+from _numba_gelu_sum.cuda import planner
+from _numba_gelu_sum.cuda.tuning import Tuning
+from _numba_gelu_sum.frontend import arguments, backends, interfaces, operators, plans
 
+OPS = torch.ops.numba_gelu_sum
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
 
 
@@ -69,7 +72,7 @@ FAMILIES = [
     Case("strided", (6, 70, 49), (0, 2)),
     Case("columns", (5, 37, 96), 0, swapped=(1, 2)),
     Case("rows", (37, 36, 8), 2, swapped=(0, 1)),
-    Case("strided", (37, 35, 5), 2, swapped=(0, 1)),
+    Case("strided", (37, 35, 2), 2, swapped=(0, 1)),
 ]
 SMALL_OF_EACH = [FAMILIES[i] for i in (0, 3, 4, 10, 14, 15, 18)]
 # In a half type, and planned as large. A `split` one is folded.
@@ -96,7 +99,7 @@ TRANSPOSED = [
 ]
 # Its incoming gradient is used often enough to be copied into x's order.
 REORDERED = Case("transposing", (2, 16, 12, 67), 1, swapped=(2, 3))
-TAPERED = Case("rows", (8, 4_000_000), 1, split=True)  # so large that its last parts are short
+LONG_ROWS = Case("rows", (8, 4_000_000), 1, split=True)
 
 
 @st.composite
@@ -176,17 +179,35 @@ def operand_shapes(case):
     }
 
 
-@contextlib.contextmanager
-def planned_as_large(large=True, huge=False):
-    """Give inputs small enough to test in numbers the thread shapes of large ones.
+_changes = {}
 
-    Only a `huge` one has its short pieces joined.
-    """
-    plan_cache.clear()
-    lowered = mock.patch.multiple(plan.sweep, _SMALL=0, **({"_MANY_PIECES": 0} if huge else {}))
-    with lowered if large else contextlib.nullcontext():
+
+def tuning(multiprocessors=132):
+    return Tuning(multiprocessors)._replace(**_changes)
+
+
+@contextlib.contextmanager
+def tuned(**changes):
+    """Plan with other thresholds, on the GPU too if there is one."""
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(mock.patch.dict(_changes, changes))
+        if torch.cuda.is_available():
+            gpu = backends.gpu(0)
+            patches.enter_context(mock.patch.object(gpu, "tuning", gpu.tuning._replace(**changes)))
+        plans.clear()
+        patches.callback(plans.clear)
         yield
-    plan_cache.clear()
+
+
+def planned_as_large(large=True, **changes):
+    """Give inputs that are small enough to test in numbers the plans of large ones."""
+    sizes = ["small_elements", "cached_elements", "far_outputs"]
+    sizes += ["patch_outputs", "patch_outputs_per_step"]
+    return tuned(**dict.fromkeys(sizes if large else [], 0), **changes)
+
+
+def cuda_plan(job, multiprocessors=132):
+    return planner.plan(job, tuning(multiprocessors))
 
 
 class PlanningBackend:
@@ -194,7 +215,21 @@ class PlanningBackend:
 
     def __init__(self, plan):
         self.plan, self.launches = plan, []
-        self.load = self.launches.append
+
+    def load(self, launch, sources):
+        self.launches.append(launch)
+
+
+def request_for(rank, dim, mean=False, form="none", empty=math.nan):
+    return passes.Request(
+        None if mean else 1, arguments.checked_axes(dim, rank), False, form, empty
+    )
+
+
+def forget_tangents():
+    """An operator that has met a dual tensor never again skips the dispatcher."""
+    for operator in operators.OPERATORS:
+        operator.may_repeat = True
 
 
 def views_of(**tensors):
@@ -203,8 +238,8 @@ def views_of(**tensors):
 
 def forward_job(x, dim, form="none", dtype=None):
     """`x` is a view."""
-    request = arguments.request(len(x.shape), dim, False, False, form)
-    shape = operands.result_shape(x.shape, request.dims, False)
+    request = request_for(len(x.shape), dim, form=form)
+    shape = operands.result_shape(x.shape, request.dim, False)
     out = operands.dense_view("out", dtype or x.dtype, shape)
     (job,) = passes.forward({"x": x, "out": out}, request)
     return job
@@ -213,13 +248,13 @@ def forward_job(x, dim, form="none", dtype=None):
 def gpu_plan(shape, dim, dtype="float32", form="none", multiprocessors=132, target=None):
     """The job and the launches for a contiguous array, which need not exist."""
     job = forward_job(operands.dense_view("x", dtype, shape), dim, form, target)
-    return job, plan.plan(job, multiprocessors)
+    return job, cuda_plan(job, multiprocessors)
 
 
 def backward_job(dtype):
     shapes = {"x": (4, 64), "out": (4, 64), "incoming": (64,)}
     views = {name: operands.dense_view(name, dtype, shape) for name, shape in shapes.items()}
-    (job,) = passes.backward(views, passes.Request((0,), False, 1, "none"))
+    (job,) = passes.backward(views, passes.Request(1, (0,), False, "none"))
     return job
 
 
@@ -229,7 +264,7 @@ def cpu_variant(kernel, dtype):
 
 
 def gpu_launches(x, dim, form="none"):
-    return plan.plan(forward_job(views_of(x=x)["x"], dim, form), 132)
+    return cuda_plan(forward_job(views_of(x=x)["x"], dim, form))
 
 
 def assert_right(result, x, dim=0, keepdim=False, **options):
@@ -256,6 +291,7 @@ def assert_right_with_gradients(function, x, dim, weight=None, bias=None, **opti
     options |= {"weight": weight, "bias": bias, "mean": "mean" in function.__name__}
     assert result.dtype == x.dtype
     assert_right(result, x, dim, keepdim, **options)
+    options.pop("empty", None)
     incoming = torch.randn_like(result)
     gradients = torch.autograd.grad(result, list(floats.values()), incoming)
     for name, gradient in zip(floats, gradients, strict=True):

@@ -1,6 +1,6 @@
 """Runs the tuned GPU kernels' own Python source on CPU tensors, a Python thread for each thread.
 
-Numba's simulator cannot run intrinsics, so this stands in for `cuda` and for `cuda/intrinsics.py`.
+Numba's simulator cannot run intrinsics, so this stands in for `cuda` and for its `intrinsics`.
 Every access is checked for alignment and bounds, and every 32-bit cast for overflow.
 """
 
@@ -17,14 +17,12 @@ from unittest import mock
 import numba
 import numpy as np
 import torch
-from cases import views_of
+from cases import request_for, tuning, views_of
 
 from _numba_gelu_sum.core import passes, program, segments
 from _numba_gelu_sum.core.operands import ITEMSIZE, extent, result_shape
-from _numba_gelu_sum.cuda import plan
-from _numba_gelu_sum.cuda.kernels import families
+from _numba_gelu_sum.cuda import families, planner
 from _numba_gelu_sum.cuda.runtime import parameters
-from _numba_gelu_sum.frontend import arguments
 from _numba_gelu_sum.numerics.arithmetic import WORD, Arithmetic
 
 _thread = threading.local()
@@ -160,7 +158,7 @@ _INTRINSICS = SimpleNamespace(
     storer=_storer,
     shared_memory=lambda: lambda: 0,
     shared_access=_shared_access,
-    packet_copier=lambda capability: (_copy, lambda: None),
+    packet_copier=lambda arithmetic: (_copy, lambda: None),
     unrolled=lambda times, body: lambda arguments: [body(i, *arguments) for i in range(times)],
 )
 
@@ -210,7 +208,7 @@ def _count_votes(barrier, votes, voter, vote):
     return total
 
 
-def _run(launch, stream, addresses):
+def _run(launch, addresses):
     values = tuple(addresses), _unpacked(launch)
     threads = [SimpleNamespace(x=x, y=y) for y, x in np.ndindex(launch.block[::-1])]
 
@@ -251,12 +249,11 @@ class _Backend:
         self.launches = []
 
     def plan(self, job):
-        with mock.patch.object(plan.plain, "_MOST_TERMS", -1):  # Numba's simulator tests that one
-            return plan.plan(job, 4)
+        return planner.plan(job, tuning(4)._replace(plain_terms=-1))  # the simulator tests that one
 
-    def load(self, launch):
+    def load(self, launch, sources):
         self.launches.append(launch)
-        return functools.partial(_run, launch)
+        return lambda stream, given: _run(launch, [given[k] + offset for k, offset in sources])
 
     def sets_alarm(self, run, stream):
         alarm = ctypes.c_int32()
@@ -290,17 +287,17 @@ def _emulate_program(build, request, **tensors):
     return backend.launches
 
 
-def reduce(x, dim, mean=False, form="none", out=None, **others):
+def reduce(x, dim, mean=False, form="none", out=None, empty=torch.nan, **others):
     """The result, and the launches that made it."""
-    request = arguments.request(x.dim(), dim, False, mean, form)
+    request = request_for(x.dim(), dim, mean, form, empty)
     if out is None:
-        out = x.new_full(result_shape(x.shape, request.dims, False), torch.nan)
+        out = x.new_full(result_shape(x.shape, request.dim, False), torch.nan)
     return out, _emulate(passes.forward, request, x=x, out=out, **others)
 
 
 def gradient(incoming, x, dim, mean=False, form="none", of="x", **others):
     out = torch.full_like(others.get(of, x), torch.nan)
-    request = arguments.request(x.dim(), dim, False, mean, form)
+    request = request_for(x.dim(), dim, mean, form)
     jobs_of = functools.partial(passes.backward, of=of)
     return out, _emulate(jobs_of, request, x=x, out=out, incoming=incoming, **others)
 
@@ -308,9 +305,11 @@ def gradient(incoming, x, dim, mean=False, form="none", of="x", **others):
 def gradient_pair(incoming, x, dim, mean, of, **others):
     """The gradient of an operand, x's, and the launches that made both."""
     out, of_x = (torch.full_like(tensor, torch.nan) for tensor in (others[of], x))
-    request = arguments.request(x.dim(), dim, False, mean, "none")
-    jobs_of = functools.partial(passes.backward, of=of, fuses=plan.fuses)
-    tensors = {"x": x, "out": out, "incoming": incoming, **others, "gradient": of_x}
+    request = request_for(x.dim(), dim, mean, "none")
+    jobs_of = functools.partial(
+        passes.backward, of=of, fuses=lambda job: planner.fuses(job, tuning())
+    )
+    tensors = {"x": x, "out": out, "incoming": incoming, **others, "stored": of_x}
     return out, of_x, _emulate(jobs_of, request, **tensors)
 
 

@@ -11,9 +11,9 @@ import torch
 from cases import (
     AWKWARD,
     FAMILIES,
+    LONG_ROWS,
     REORDERED,
     SMALL_OF_EACH,
-    TAPERED,
     TRANSPOSED,
     Case,
     assert_right,
@@ -28,9 +28,9 @@ from segment_cases import LENGTHS, assert_right_with_gradient, offsets_of, wild_
 from numba_gelu_sum import gelu_mean, gelu_segment_sum, gelu_sum
 
 
-def dense(case, dtype, large, huge=False):
+def dense(case, dtype, large, **changes):
     x = case.tensor(dtype, "cuda").requires_grad_()
-    with planned_as_large(large, huge):
+    with planned_as_large(large, **changes):
         result = gelu_sum(x, case.dim)
         incoming = torch.randn_like(result)
         (gradient,) = torch.autograd.grad(result, x, incoming)
@@ -63,11 +63,11 @@ def wild_segments(width, dtype):
 def checks():
     for check, width in itertools.product((segments, wild_segments), (1, 3, 100, 520)):
         yield functools.partial(check, width, torch.float32 if width % 2 else torch.bfloat16)
-    cases = Case("plain", (4, 14, 40), 0), *FAMILIES, TAPERED
+    cases = Case("plain", (4, 14, 40), 0), *FAMILIES, LONG_ROWS
     for arguments in itertools.product(cases, (torch.float32, torch.bfloat16), (False, True)):
         yield functools.partial(dense, *arguments)
     for case in (*AWKWARD, *TRANSPOSED, REORDERED):
-        yield functools.partial(dense, case, torch.bfloat16, True, True)
+        yield functools.partial(dense, case, torch.bfloat16, True, many_pieces=0)
     cases = *SMALL_OF_EACH, *(case for case in FAMILIES if case.split)
     for arguments in itertools.product(cases, ("all", "reduced")):
         yield functools.partial(weighted, *arguments)

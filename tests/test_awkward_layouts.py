@@ -17,7 +17,7 @@ from numba_gelu_sum import gelu_mean, gelu_sum
 
 @pytest.fixture(autouse=True)
 def large():
-    with planned_as_large(huge=True):
+    with planned_as_large(many_pieces=0):
         yield
 
 
@@ -48,7 +48,7 @@ def test_shifted_loads_with_a_mask_and_a_bias(emulator):
 def test_a_backward_pass_over_odd_rows(emulator, offset, way):
     x, incoming = AWKWARD[0]._replace(offset=offset).tensor(torch.float16, "cpu"), torch.randn(1031)
     gradient, (launch,) = emulator.gradient(incoming.half(), x, 0)
-    assert [read.way for read in launch.variant.reads] == [way, "straddle"]
+    assert [access.way for access in launch.variant.accesses] == [way, "wide", "straddle"]
     assert_right_gradient(gradient, x, incoming.half())
 
 

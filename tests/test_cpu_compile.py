@@ -8,8 +8,9 @@ import pytest
 import torch
 from cases import backward_job, cpu_variant
 
+from _numba_gelu_sum.core.operands import Role
 from _numba_gelu_sum.cpu import arithmetic, compiler, plan, processor
-from _numba_gelu_sum.frontend import plan_cache
+from _numba_gelu_sum.frontend import plans
 from numba_gelu_sum import gelu_sum
 
 
@@ -20,7 +21,7 @@ def test_a_kernel_needs_nothing_of_numba():
 
 @pytest.mark.parametrize(("features", "lanes"), [("+avx2", 8), ("+avx512f", 16)])
 @pytest.mark.parametrize("kernel", ["reduce", "backward"])
-@pytest.mark.parametrize("weight", [(), (("weight", "bool"),)], ids=["dense", "masked"])
+@pytest.mark.parametrize("weight", [(), ((Role.WEIGHT, "bool"),)], ids=["dense", "masked"])
 def test_a_loop_computes_in_whole_registers_alone(weight, kernel, features, lanes, monkeypatch):
     triple, name, _ = processor.target()
     monkeypatch.setattr(processor, "target", lambda: (triple, name, features))
@@ -48,11 +49,11 @@ def test_float16_without_the_instruction_that_converts_it(monkeypatch):
     expected = every_value_and_gradient()
     monkeypatch.setattr(arithmetic, "_converts_float16", lambda: False)
     monkeypatch.setattr(compiler, "load", compiled_afresh(compiler.load, monkeypatch))
-    plan_cache.clear()
+    plans.clear()
     try:
         got = every_value_and_gradient()
     finally:
-        plan_cache.clear()
+        plans.clear()
     torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
 
 

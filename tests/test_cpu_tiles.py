@@ -9,7 +9,7 @@ import torch
 from cases import assert_right, gpu_plan
 
 from _numba_gelu_sum.cpu import plan, runtime
-from _numba_gelu_sum.frontend import backends, plan_cache
+from _numba_gelu_sum.frontend import backends, plans
 from numba_gelu_sum import gelu_mean, gelu_sum
 
 MODEL_SHAPES = [
@@ -98,9 +98,9 @@ def test_only_a_large_input_goes_to_pytorchs_threads_and_works_without(monkeypat
     for team in (counting, None):
         monkeypatch.setattr(backends, "backend", lambda device, team=team: runtime.Cpu(team))
         for shape in ((4, 14, 40), (4, 140, 400)):
-            plan_cache.clear()
+            plans.clear()
             assert gelu_sum(torch.full(shape, 8.0)).sum() == 8 * math.prod(shape)
-    plan_cache.clear()
+    plans.clear()
     assert len(calls) == 1
 
 

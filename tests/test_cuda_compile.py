@@ -12,6 +12,7 @@ from cases import (
     TRANSPOSED,
     PlanningBackend,
     backward_job,
+    cuda_plan,
     gpu_launches,
     gpu_plan,
     planned_as_large,
@@ -21,7 +22,6 @@ from cases import (
 
 import numba_gelu_sum
 from _numba_gelu_sum.core import passes, segments
-from _numba_gelu_sum.cuda import plan
 from _numba_gelu_sum.numerics.arithmetic import bitcast
 
 pytest.importorskip("numba_cuda", reason="needs numba-cuda")
@@ -32,7 +32,7 @@ FIRST_OF_EACH = list({case.family: case for case in [*reversed(FAMILIES), STEPPE
 
 
 def backward_launch(dtype):
-    return plan.plan(backward_job(dtype), 132)[0]
+    return cuda_plan(backward_job(dtype))[0]
 
 
 def ptx_of(planned, capability):
@@ -87,14 +87,19 @@ def test_plain_kernel_and_second_pass_stay_in_float32(capability):
 
 @pytest.mark.parametrize("target", ["float16", "bfloat16", "float64"])
 @pytest.mark.parametrize("source", ["float16", "float64"])
-def test_other_result_dtypes_compile(source, target):
+def test_other_result_dtypes_are_stored_in_the_widest_pieces(source, target):
     (planned,) = gpu_plan((16, 64), 0, source, target=target)[1]
-    assert "st.global" in compiled(planned, (9, 0))
+    outputs = 16 // getattr(torch, source).itemsize  # of a thread, which stores them together
+    stores = re.findall(r"st\.global(?:\.v(\d))?\.b(\d+)", compiled(planned, (9, 0)))
+    widest = max(int(count or 1) * int(bits) // 8 for count, bits in stores)
+    assert widest == min(16, outputs * getattr(torch, target).itemsize)
 
 
 @pytest.mark.parametrize("form", ["none", "tanh"])
-def test_float64_and_wide_indices_compile(form):
-    assert "fma.rn.f64" in compiled(gpu_plan((9, 1 << 32), 0, "float64", form)[1][0], (7, 5))
+def test_float64_and_wide_indices_are_never_narrowed(form):
+    text = compiled(gpu_plan((9, 1 << 32), 0, "float64", form)[1][0], (7, 5))
+    assert "fma.rn.f64" in text and "ld.global.nc.v2.b64" in text
+    assert not re.search(r"\.f32|mul\.wide\.s32|\b(ld|st)\.local", text)
 
 
 @pytest.mark.parametrize(
@@ -111,9 +116,9 @@ def test_kernels_with_more_operands_stay_in_float32_registers(shape, dim, of, ca
     x = torch.empty(shape, dtype=torch.bfloat16)
     given = {"x": x, "weight": x[..., :1].clone(), "bias": torch.empty(shape[-1])}
     views = views_of(**given, incoming=x.sum(dim), out=given.get(of, x.sum(dim)))
-    request = passes.Request((dim,), False, None, "none")
+    request = passes.Request(None, (dim,), False, "none")
     jobs = passes.backward(views, request, of) if of else passes.forward(views, request)
-    text = compiled(plan.plan(jobs[-1], 132)[0], capability)
+    text = compiled(cuda_plan(jobs[-1])[0], capability)
     assert "ex2.approx" in text and not re.search(r"\.f64|\b(ld|st)\.local", text)
 
 
@@ -123,7 +128,7 @@ def test_kernels_with_more_operands_stay_in_float32_registers(shape, dim, of, ca
 def test_segment_kernels_load_wide_and_stay_in_float32_registers(dtype, capability):
     x, result = torch.empty(9000, 64, dtype=dtype), torch.empty(7, 64, dtype=dtype)
     offsets, request = torch.arange(8), segments.SegmentRequest(True, "none")
-    backend = PlanningBackend(lambda job: plan.plan(job, 132))
+    backend = PlanningBackend(cuda_plan)
     segments.forward(backend, views_of(x=x, out=result, offsets=offsets), request)
     segments.backward(backend, views_of(x=x, out=x, offsets=offsets, incoming=result), request)
     assert len(backend.launches) == 3
@@ -137,18 +142,29 @@ def test_segment_kernels_load_wide_and_stay_in_float32_registers(dtype, capabili
 @pytest.mark.parametrize("case", [AWKWARD[0], TRANSPOSED[0], TRANSPOSED[-1]], ids=str)
 @planned_as_large()
 def test_kernels_for_awkward_layouts_stay_in_float32_registers(case, capability):
-    x, request = case.tensor(torch.bfloat16, "cpu"), passes.Request((0,), False, 1, "none")
+    x, request = case.tensor(torch.bfloat16, "cpu"), passes.Request(1, (0,), False, "none")
     incoming = x.sum(0).contiguous()
     (job,) = passes.backward(views_of(x=x, out=x, incoming=incoming), request)
-    for planned in (*gpu_launches(x, 0), *plan.plan(job, 132)):
+    for planned in (*gpu_launches(x, 0), *cuda_plan(job)):
         assert not re.search(r"\.f64|\b(ld|st)\.local", compiled(planned, capability))
 
 
-def test_a_kernel_with_too_many_registers_is_assembled_again(monkeypatch):
-    text = ptx_of(gpu_plan((64, 4096), 0, "bfloat16")[1][0], (9, 0))
-    free = compiler.assemble(text, (9, 0))
-    monkeypatch.setattr(compiler, "_MOST_REGISTERS", 32)
-    assert compiler.assemble(text, (9, 0)) != free
+def test_a_greedy_kernel_is_kept_to_the_registers_that_the_largest_block_has():
+    loads = [f"ld.volatile.global.b32 %r{k}, [%rd0+{4 * k}];" for k in range(200)]
+    stores = [f"st.volatile.global.b32 [%rd0+{4 * k}], %r{199 - k};" for k in range(200)]
+    text = f"""
+        .version 8.0
+        .target sm_90
+        .address_size 64
+        .visible .entry greedy(.param .u64 start) {{
+            .reg .b32 %r<200>; .reg .b64 %rd<1>; ld.param.u64 %rd0, [start];
+            {" ".join(loads + stores)} ret;
+        }}
+    """
+    code = compiler.assemble(text, (9, 0))
+    # The cubin's attribute 0x2f holds the function's number and then its count of registers.
+    (registers,) = re.findall(rb"(?s)\x04\x2f\x08\x00....(.)\x00\x00\x00", code)
+    assert 64 < ord(registers) <= 65536 // 512
 
 
 def test_the_cache_key_has_nvvms_release():
@@ -197,9 +213,9 @@ def test_a_miscompiled_kernel_is_never_assembled(monkeypatch):
 
 def test_the_loop_that_nvvm_once_miscompiled():
     x, bias = torch.empty(64, 133313), torch.empty(133313)
-    request = passes.Request((0,), False, 1, "none")
+    request = passes.Request(1, (0,), False, "none")
     (job,) = passes.forward(views_of(x=x, out=bias, bias=bias), request)
-    assert not ptx_check.read_before_written(compiled(plan.plan(job, 132)[0], (9, 0)))
+    assert not ptx_check.read_before_written(compiled(cuda_plan(job)[0], (9, 0)))
 
 
 def test_a_gpu_that_is_newer_than_the_assembler():

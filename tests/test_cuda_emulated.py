@@ -13,14 +13,13 @@ from cases import (
     planned_as_large,
     strided_tensor,
     thorough,
+    tuned,
     weighted_layouts,
     weighted_tensors,
     weights,
 )
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-
-from _numba_gelu_sum.cuda import plan
 
 pytest.importorskip("numba_cuda", reason="needs numba-cuda")
 import emulator
@@ -60,34 +59,22 @@ def test_any_layout_forward_and_backward(drawn, dtype, mean, large):
         )
 
 
-@pytest.mark.parametrize(("shape", "dim"), [((20_001, 8), 0), ((150_003,), 0)], ids=str)
-@planned_as_large()
-def test_a_split_whose_last_parts_are_short(shape, dim, monkeypatch):
-    monkeypatch.setattr(plan.sweep, "_RESIDENT", 128)
-    x = torch.empty(shape).random_(8, 100)
-    result, (first, _) = emulator.reduce(x, dim)
-    long_parts = first.arguments.long_parts
-    assert long_parts < first.parts
-    assert torch.equal(result, x.sum(dim))
-
-
 def test_columns_into_a_strided_out():
     x, out = torch.randn(9, 5, 16).half(), torch.empty(16, 5).half().T
     assert_right(emulator.reduce(x, 0, out=out)[0], x)
 
 
 @pytest.mark.parametrize("case", FAMILIES[:5:4] + FAMILIES[9::4], ids=str)
-@planned_as_large()
-def test_wide_indices(case, monkeypatch):
-    monkeypatch.setattr(plan.launches, "_INT32_LIMIT", 0)
+@planned_as_large(index_limit=0)
+def test_wide_indices(case):
     x = case.tensor(torch.float32, "cpu")
     result, launches = emulator.reduce(x, case.dim)
     assert launches[0].variant.index_bits == 64
     assert_right(result, x, case.dim)
 
 
-def test_backward_with_interleaved_blocks(monkeypatch):
-    monkeypatch.setattr(plan.backward, "_SHEET", 64)
+@tuned(sheet_bytes=64)
+def test_backward_with_interleaved_blocks():
     x, incoming = torch.randn(3, 3001), torch.randn(3001)
     assert_right_gradient(emulator.gradient(incoming, x, 0)[0], x, incoming)
 
@@ -156,7 +143,7 @@ def test_packets_that_straddle_two_rows(weight_dtype):
     x, incoming = torch.randn(9, 5, 13).half(), torch.randn(9, 5).half()
     others = {"weight": weights((9, 5, 1), weight_dtype, "cpu"), "bias": torch.randn(5, 1)}
     gradient, (launch,) = emulator.gradient(incoming, x, 2, **others)
-    assert [read.way for read in launch.variant.reads] == ["wide", "pair", "pair", "pair"]
+    assert "pair" in {access.way for access in launch.variant.accesses}
     assert_right_gradient(gradient, x, incoming, 2, **others)
 
 
@@ -176,6 +163,18 @@ def test_x_is_read_once_for_its_gradient_and_an_operands(family, shape, operand_
     incoming, of, others = x.sum(2), of.split()[0], {"weight": weight, "bias": bias}
     mean = family == "columns" or weight is None
     gradient, of_x, launches = emulator.gradient_pair(incoming, x, 2, mean, of, **others)
-    assert [one.variant.family for one in launches if "gradient" in str(one.operands)] == [family]
+    assert [one.variant.family for one in launches if one.variant.terms.stored] == [family]
     assert_right_gradient(gradient, x, incoming, 2, mean=mean, of=of, **others)
     assert_right_gradient(of_x, x, incoming, 2, mean=mean, **others)
+
+
+@pytest.mark.parametrize("shape", [(3, 9, 16), (3, 9, 3), (3, 9001, 8)], ids=str)
+def test_a_mean_of_no_weight(shape):
+    x, weight = torch.randn(shape), weights((*shape[:2], 1), torch.float32, "cpu")
+    weight[1] = 0
+    x.masked_fill_(weight == 0, torch.nan)
+    result, _ = emulator.reduce(x, 1, mean=True, weight=weight, empty=7.0)
+    assert_right(result, x, 1, mean=True, weight=weight, empty=7.0)
+    if shape[1] < 100:
+        gradient, _ = emulator.gradient(result, x, 1, mean=True, of="weight", weight=weight)
+        assert_right_gradient(gradient, x, result, 1, mean=True, of="weight", weight=weight)

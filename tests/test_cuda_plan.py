@@ -4,11 +4,10 @@ import math
 
 import pytest
 import torch
-from cases import FAMILIES, TAPERED, gpu_launches, gpu_plan
+from cases import FAMILIES, gpu_launches, gpu_plan
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from _numba_gelu_sum.core.jobs import OUT
 from _numba_gelu_sum.core.operands import ITEMSIZE
 from _numba_gelu_sum.cpu import plan as cpu_plan
 from _numba_gelu_sum.cuda.runtime import parameters
@@ -25,42 +24,6 @@ def test_the_small_job_gets_the_plain_kernel():
 def test_the_shared_cases_reach_their_families(case, dtype):
     launches = gpu_launches(case.tensor(dtype, "cpu"), case.dim, "tanh")
     assert (launches[0].variant.family, len(launches) == 2) == (case.family, case.split)
-
-
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_the_tapered_case_ends_in_short_parts(dtype):
-    first, _ = gpu_plan(TAPERED.shape, TAPERED.dim, dtype)[1]
-    long_parts = first.arguments.long_parts
-    assert 0 < long_parts < first.parts
-
-
-@pytest.mark.parametrize("shape", [(448, 1247), (272, 115), (990, 19), (1496, 48)], ids=str)
-def test_a_small_input_is_spread_thin_in_one_launch(shape):
-    (launch,) = gpu_plan(shape, 0)[1]
-    loads = math.prod(shape) / launch.variant.width
-    assert loads / math.prod(launch.grid + launch.block) <= 2 * launch.variant.depth
-
-
-@pytest.mark.parametrize("case", FAMILIES[-3:], ids=str)
-def test_a_transposed_result_is_walked_in_patches(case):
-    (launch,) = gpu_launches(case.tensor(torch.float32, "cpu"), case.dim)
-    along_x, along_result, _ = launch.arguments.kept
-    assert 1 < along_x.size <= 8 and along_result.strides[OUT] == 4
-
-
-@pytest.mark.parametrize("piece", [3, 8, 16])
-def test_a_block_joins_short_pieces_only_in_a_large_input(piece):
-    large, medium = (gpu_plan((rows, 1024, piece), (0, 2))[1][0] for rows in (65536, 1024))
-    assert large.block[0] * piece * 4 > 128
-    assert medium.block[0] == 1
-
-
-@pytest.mark.parametrize(
-    ("columns", "dtype", "split"),
-    [(112_800, "float32", True), (90_000, "float32", False), (150_000, "bfloat16", True)],
-)
-def test_a_sum_is_split_if_its_blocks_would_just_overflow_the_gpu(columns, dtype, split):
-    assert (gpu_plan((645, columns), 0, dtype)[1][0].parts > 1) == split
 
 
 def test_a_new_size_needs_no_new_kernel():

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from numba_gelu_sum import GeluSum, explain, gelu_mean, gelu_sum
+from numba_gelu_sum import GeluSum, explain, gelu_mean, gelu_segment_sum, gelu_sum
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -167,3 +167,32 @@ def test_recovery_after_running_out_of_memory():
     with pytest.raises(torch.OutOfMemoryError):
         gelu_sum(x.expand(2, 1 << 38))
     assert gelu_sum(x).tolist() == [16]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("columns", [1 << 41, 1 << 44, 1 << 52])
+def test_a_result_of_terabytes(columns):
+    x = torch.full((2, 1), 8.0, device="cuda")
+    for call in (gelu_sum, lambda x: gelu_segment_sum(x, torch.arange(2, device="cuda"))):
+        with pytest.raises((torch.OutOfMemoryError, ValueError), match=r"memory|too large"):
+            call(x.expand(2, columns))
+    assert gelu_sum(x).tolist() == [16]
+
+
+@pytest.mark.parametrize("victim", ["x", "weight", "bias"])
+@pytest.mark.parametrize(
+    "transform",
+    [
+        torch.func.grad,
+        torch.func.functionalize,
+        lambda f: torch.func.grad(lambda x: torch.func.grad(f)(x).sum()),
+        lambda f: lambda x: torch.func.jvp(f, (x,), (torch.ones(2, 3, device=x.device),)),
+    ],
+)
+def test_a_freed_storage_under_a_transform(a, victim, transform):
+    given = {"weight": a, "bias": a} | {victim: freed(a)}
+    with pytest.raises(ValueError, match=f"^{victim} must have memory"):
+        transform(lambda a: gelu_sum(**({"x": a} | given), dim=None))(a)
+    with pytest.raises(ValueError, match=f"^{victim} must have memory"):
+        others = {name: a for name in ("x", "weight", "bias") if name != victim}
+        torch.func.grad(lambda t: gelu_sum(**others, **{victim: t}, dim=None))(given[victim])

@@ -14,7 +14,7 @@ from cases import assert_right, assert_right_gradient
 from segment_cases import offsets_of
 
 from _numba_gelu_sum import reference
-from _numba_gelu_sum.frontend import plan_cache
+from _numba_gelu_sum.frontend import plans
 from numba_gelu_sum import GeluMean, explain, gelu_mean, gelu_segment_sum, gelu_sum
 
 ROOT = Path(__file__).parent.parent
@@ -96,10 +96,10 @@ def test_contrived_strides_of_an_out_are_refused_by_a_limit():
 def test_a_rocm_build_gets_pytorchs_own_expression(monkeypatch):
     x = torch.randn(5, 7, device="cuda")
     monkeypatch.setattr(torch.version, "hip", "7.0")
-    plan_cache.clear()
+    plans.clear()
     assert torch.equal(gelu_sum(x), F.gelu(x).sum(0)) and "PyTorch's own" in explain(x)
     torch.testing.assert_close(gelu_segment_sum(x, offsets_of([5], "cuda"))[0], gelu_sum(x))
-    assert not plan_cache.plans
+    assert not plans.by_layout
 
 
 def test_a_rocm_build_is_traced_without_our_operators(monkeypatch):

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.thorough
 ROOT = Path(__file__).parent.parent
 TYPED = """
 from typing import Any, assert_type
@@ -22,7 +21,7 @@ from numba_gelu_sum import GeluMean, gelu_segment_mean, gelu_sum
 x = torch.ones(2, 3)
 array: NDArray[np.float32] = np.ones((2, 3), np.float32)
 assert_type(gelu_sum(x, (0, 1), weight=x > 0), torch.Tensor)
-assert_type(GeluMean(1)(x), torch.Tensor)
+assert_type(GeluMean(1, empty=0)(x), torch.Tensor)
 assert_type(gelu_segment_mean(x, x.long(), empty=0), torch.Tensor)
 assert_type(gelu_sum(array, dtype=np.float64), NDArray[np.floating[Any]])
 gelu_sum(x, approximate="tahn")  # type: ignore
@@ -54,11 +53,13 @@ def test_the_main_job_runs(outside):
     assert "right" in outside("numba_gelu_sum")
 
 
+@pytest.mark.thorough
 def test_mypy_knows_the_kinds_of_result_and_refuses_slips(outside):
     pytest.importorskip("mypy", reason="needs mypy")
     assert "Success" in outside("mypy", "--strict", "typed.py")
 
 
+@pytest.mark.thorough
 def test_the_stub_matches_the_module(outside):
     pytest.importorskip("mypy", reason="needs mypy")
     assert "Success" in outside("mypy.stubtest", "numba_gelu_sum")

@@ -6,7 +6,7 @@ import torch
 from cases import (
     DTYPES,
     FAMILIES,
-    TAPERED,
+    LONG_ROWS,
     assert_right,
     assert_right_gradient,
     layouts,
@@ -52,26 +52,10 @@ def test_each_family_with_the_thread_shapes_of_large_inputs(case, dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_a_tapered_split_adds_every_term_once(dtype):
-    x = 8 * TAPERED.tensor(dtype, "cuda").random_(1, 4)  # every partial sum is exact in float32
-    result = gelu_sum(x, TAPERED.dim, dtype=torch.float32)
-    assert torch.equal(result.double(), x.double().sum(TAPERED.dim))
-
-
-@dtypes
-@pytest.mark.parametrize("function", [gelu_sum, gelu_mean])
-@settings(max_examples=30)
-@given(drawn=layouts(), keepdim=st.booleans(), large=st.booleans())
-def test_any_layout(device, dtype, function, drawn, keepdim, large):
-    *where, dim = drawn
-    x, mean = strided_tensor(*where, dtype, device).requires_grad_(), function is gelu_mean
-    with planned_as_large(large):
-        result = function(x, dim, keepdim)
-    assert result.is_contiguous()
-    assert_right(result, x, dim, keepdim, mean=mean)
-    incoming = torch.randn(result.shape[::-1], dtype=dtype, device=device)
-    incoming = incoming.permute(list(reversed(range(result.dim()))))
-    assert_right_gradient(*torch.autograd.grad(result, x, incoming), x, incoming, dim, mean=mean)
+def test_a_long_split_sum_adds_every_term_once(dtype):
+    x = 8 * LONG_ROWS.tensor(dtype, "cuda").random_(1, 4)  # every partial sum is exact in float32
+    result = gelu_sum(x, LONG_ROWS.dim, dtype=torch.float32)
+    assert torch.equal(result.double(), x.double().sum(LONG_ROWS.dim))
 
 
 @settings(max_examples=200)

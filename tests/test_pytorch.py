@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from cases import assert_right, assert_right_gradient
+from cases import OPS, assert_right, assert_right_gradient, forget_tangents
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from _numba_gelu_sum.frontend import arguments, operator_kernels, operators, routes
+from _numba_gelu_sum.frontend import routes
 from numba_gelu_sum import GeluMean, GeluSum, ModelNew, explain, gelu_mean, gelu_sum
 
 
@@ -31,23 +31,23 @@ def fresh_compiler():
 def test_opcheck(device, options):
     x = torch.randn(5, 4, 3, device=device).permute(2, 0, 1).requires_grad_()
     incoming = torch.randn_like(
-        operators.gelu_reduce(x, *options, torch.float32), requires_grad=True
+        OPS.gelu_reduce.default(x, *options, torch.float32), requires_grad=True
     )
     reports = [
-        torch.library.opcheck(operators.gelu_reduce, (x, *options, torch.float32)),
+        torch.library.opcheck(OPS.gelu_reduce.default, (x, *options, torch.float32)),
         torch.library.opcheck(
-            operators.gelu_reduce_backward, (incoming.detach(), x.detach(), *options)
+            OPS.gelu_reduce_backward.default, (incoming.detach(), x.detach(), *options)
         ),
-        torch.library.opcheck(operators.gelu_reduce_backward, (incoming, x, *options)),
+        torch.library.opcheck(OPS.gelu_reduce_backward.default, (incoming, x, *options)),
     ]
     assert {outcome for report in reports for outcome in report.values()} == {"SUCCESS"}
 
 
-def test_a_repeated_call_of_an_operator_is_still_seen_and_recorded(a, monkeypatch):
-    monkeypatch.setattr(operator_kernels, "_has_met_tangents", False)
+def test_a_repeated_call_of_an_operator_is_still_seen_and_recorded(a):
+    forget_tangents()
 
     def call(x):
-        return operators.gelu_reduce(x, 1, [0], False, "none", x.dtype)
+        return OPS.gelu_reduce.default(x, 1, [0], False, "none", x.dtype)
 
     assert call(a).tolist() == call(a).tolist() == [19, 21, 23]
     assert make_fx(call)(a)(a + 1).tolist() == [21, 23, 25]
@@ -56,19 +56,19 @@ def test_a_repeated_call_of_an_operator_is_still_seen_and_recorded(a, monkeypatc
     assert "numba_gelu_sum::gelu_reduce" in [event.name for event in profile.function_events]
     with forward_ad.dual_level():
         assert forward_ad.unpack_dual(call(forward_ad.make_dual(a, a))).tangent is not None
-    monkeypatch.setattr(operator_kernels, "_has_met_tangents", False)
+    forget_tangents()
     with torch.no_grad():
         assert not call(a.requires_grad_()).requires_grad
     assert call(a).requires_grad
     with pytest.raises(RuntimeError, match="Expected a value"):
-        operators.gelu_reduce(a, 1, None, False, "none", a.dtype)
+        OPS.gelu_reduce.default(a, 1, None, False, "none", a.dtype)
 
 
 def test_the_operators_check_their_arguments(a):
     with pytest.raises(ValueError, match="incoming must have shape"):
-        operators.gelu_reduce_backward(a[0, :2], a, 1, [0], False, "none")
+        OPS.gelu_reduce_backward.default(a[0, :2], a, 1, [0], False, "none")
     with pytest.raises(IndexError):
-        operators.gelu_reduce(a, 1, [2], False, "none", a.dtype)
+        OPS.gelu_reduce.default(a, 1, [2], False, "none", a.dtype)
 
 
 @pytest.mark.parametrize("options", [{}, {"dynamic": True}, {"mode": "reduce-overhead"}], ids=str)
@@ -132,7 +132,7 @@ def test_dynamo_compiles_no_frame_below_an_entry_point(device):
     @torch.compiler.disable(recursive=False)  # as when Dynamo has given up on a function
     def step(x, y):
         explain(x)
-        operators.gelu_reduce(x, 1, [0], False, "none", x.dtype).sum().backward()
+        OPS.gelu_reduce.default(x, 1, [0], False, "none", x.dtype).sum().backward()
         return gelu_sum(y.cpu().numpy()), gelu_sum(y, out=torch.empty_like(y[0]))
 
     x = torch.full((2, 1237), 8.0, device=device, requires_grad=True)
@@ -163,9 +163,9 @@ def test_jvp_is_never_silently_zero(device, compiled):
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
-def test_a_dual_tensor_made_inside_compile(device, backend, monkeypatch):
-    monkeypatch.setattr(operator_kernels, "_has_met_tangents", False)
-    operators.gelu_reduce(torch.zeros(2, 3, device=device), 1, [0], False, "none", torch.float32)
+def test_a_dual_tensor_made_inside_compile(device, backend):
+    forget_tangents()
+    OPS.gelu_reduce.default(torch.zeros(2, 3, device=device), 1, [0], False, "none", torch.float32)
 
     def tangent(x):
         with forward_ad.dual_level():
@@ -231,7 +231,7 @@ def test_modes_see_forward_and_backward(a):
     gelu_sum(a.requires_grad_())
     with Log():
         gelu_sum(a).sum().backward()
-    assert {operators.gelu_reduce, operators.gelu_reduce_backward} <= set(seen)
+    assert {OPS.gelu_reduce.default, OPS.gelu_reduce_backward.default} <= set(seen)
     with torch.device("meta"):
         assert gelu_sum(a).tolist() == [19, 21, 23]
 
@@ -251,7 +251,7 @@ def test_function_modes_see_the_operator_and_are_left_as_found(a):
         assert torch.empty(1).is_meta
         with Log():
             assert gelu_sum(a).tolist() == [19, 21, 23]
-    assert operators.gelu_reduce in seen
+    assert OPS.gelu_reduce.default in seen
 
 
 def test_subclasses(a):
@@ -278,9 +278,9 @@ def test_meta_and_fake_tensors(a):
 def test_other_devices_get_the_plain_expression(monkeypatch):
     monkeypatch.setattr(routes.tensors, "has_kernels", lambda x: False)
     x = torch.randn(3, 4)
-    request, dtype = arguments.check_tensor_call({"x": x}, 1, True, True, "tanh", None)
-    wanted = F.gelu(x, approximate="tanh").mean(1, True)
-    assert torch.equal(routes._through_pytorch({"x": x}, request, dtype), wanted)
+    graph = make_fx(lambda x: gelu_mean(x, 1, True, approximate="tanh"))(x)
+    assert "aten.gelu" in graph.code and "numba_gelu_sum" not in graph.code
+    torch.testing.assert_close(graph(x), F.gelu(x, approximate="tanh").mean(1, True))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64], ids=str)

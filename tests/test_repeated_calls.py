@@ -4,11 +4,12 @@ import contextlib
 
 import pytest
 import torch
-from cases import assert_right
+from cases import OPS, assert_right, forget_tangents
 from torch.utils.flop_counter import FlopCounterMode
 
-from _numba_gelu_sum.frontend import operator_kernels, operators, plan_cache, tensors
-from numba_gelu_sum import gelu_sum
+from _numba_gelu_sum.core import program
+from _numba_gelu_sum.frontend import plans
+from numba_gelu_sum import gelu_mean, gelu_segment_mean, gelu_sum
 
 ROUTES = {
     "direct": contextlib.nullcontext,
@@ -42,8 +43,8 @@ def test_a_storage_that_shrinks(device, route, bytes_left, victim):
             gelu_sum(x, out=out)
 
 
-def test_a_storage_that_shrinks_under_a_compiled_graph(device, monkeypatch):
-    monkeypatch.setattr(operator_kernels, "_has_met_tangents", False)
+def test_a_storage_that_shrinks_under_a_compiled_graph(device):
+    forget_tangents()
     x = with_offset(64, 64, device=device)
     compiled = torch.compile(lambda x: gelu_sum(x), backend="aot_eager")
     compiled(x), compiled(x), shrink(x, 0)
@@ -79,10 +80,10 @@ def test_a_change_between_forward_and_backward(device, route, change, create_gra
 
 def test_the_backward_operator_checks_again(a):
     x, incoming = with_offset(4, 8, device=a.device), with_offset(8, device=a.device)
-    operators.gelu_reduce_backward(incoming, x, 1, [0], False, "none")
+    OPS.gelu_reduce_backward.default(incoming, x, 1, [0], False, "none")
     shrink(x, 0)
     with pytest.raises(ValueError, match="must have memory"):
-        operators.gelu_reduce_backward(incoming, x, 1, [0], False, "none")
+        OPS.gelu_reduce_backward.default(incoming, x, 1, [0], False, "none")
 
 
 @routes
@@ -118,16 +119,43 @@ def test_a_lazy_zero_tensor_with_an_offset(device):
     assert not gelu_sum(torch._efficientzerotensor((3, 4), device=device)[1:]).any()
 
 
-def test_the_cache_evicts_gradually_and_keeps_what_is_in_use(monkeypatch, request):
-    if request.config.getoption("--without-private-names"):
-        pytest.skip("counts the plans of direct launches")
-    planned, plan_forward = [], tensors.plan_forward
-    monkeypatch.setattr(tensors, "plan_forward", lambda *a: planned.append(a) or plan_forward(*a))
-    monkeypatch.setattr(plan_cache, "MOST_PLANS", 50)
-    plan_cache.clear()
+@pytest.fixture
+def planned(monkeypatch):
+    """Gets an entry for each plan that is made."""
+    made, build = [], program.build
+    monkeypatch.setattr(program, "build", lambda *given: made.append(1) or build(*given))
+    plans.clear()
+    return made
+
+
+def test_the_cache_evicts_gradually_and_keeps_what_is_in_use(monkeypatch, planned):
+    monkeypatch.setattr(plans, "MOST_PLANS", 50)
     hot, storage = torch.randn(3, 7, 13), torch.randn(600)
     for width in range(1, 300):
         assert_right(gelu_sum(hot), hot)
         gelu_sum(storage[: 2 * width].view(2, width))
-        assert sum(map(len, plan_cache.plans.values())) == min(width + 1, 50)
     assert len(planned) == 300
+    gelu_sum(storage[:2].view(2, 1))
+    assert len(planned) == 301
+
+
+PATTERNS = {
+    "segment counts": lambda x, n: gelu_segment_mean(x, torch.arange(n + 2)),
+    "strides": lambda x, n: gelu_sum(x.as_strided((4, 8), (n, 1), n % 4)),
+    "a weight's strides": lambda x, n: gelu_sum(x[:4], weight=x.as_strided((4, 1), (n, 1))),
+    "arrays": lambda x, n: gelu_segment_mean(x.numpy(), torch.arange(n + 2).numpy()),
+    "a NaN of its own": lambda x, n: gelu_mean(x[: n + 1], empty=float("nan")),
+    "an operator's NaN": lambda x, n: OPS.gelu_segment_reduce(
+        x, torch.arange(n + 2), True, "none", False, float("nan"), x.dtype
+    ),
+}
+
+
+@routes
+@pytest.mark.parametrize("call", PATTERNS.values(), ids=PATTERNS)
+def test_layouts_in_rotation_are_planned_once(planned, route, call):
+    x = torch.randn(256, 8)
+    with route():
+        for n in [*range(100)] * 3:
+            call(x, n)
+    assert len(planned) == 100

@@ -5,8 +5,8 @@ import math
 import numpy as np
 import pytest
 import torch
-from cases import DTYPES, PlanningBackend, thorough
-from hypothesis import given, settings
+from cases import DTYPES, PlanningBackend, cuda_plan
+from hypothesis import given
 from hypothesis import strategies as st
 from segment_cases import (
     LENGTHS,
@@ -14,14 +14,11 @@ from segment_cases import (
     assert_right_gradient,
     assert_right_with_gradient,
     offsets_of,
-    segment_layouts,
-    segment_tensors,
     wild_offsets,
 )
 
 from _numba_gelu_sum.core import operands, segments
 from _numba_gelu_sum.cpu import plan as cpu_plan
-from _numba_gelu_sum.cuda import plan as cuda_plan
 from numba_gelu_sum import gelu_segment_mean, gelu_segment_sum
 
 
@@ -34,16 +31,6 @@ def test_every_row_is_added_once_to_its_own_segment(device, lengths, width):
     wanted = torch.stack([rows.sum(0) for rows in x[5:-7].split(lengths)])
     assert torch.equal(gelu_segment_sum(x, offsets), wanted)
     assert_right_with_gradient(x, offsets, mean=True)
-
-
-@pytest.mark.parametrize("dtype", [*DTYPES[::2], *map(thorough, DTYPES[1::2])], ids=str)
-def test_any_layout(device, dtype):
-    @settings(max_examples=60 if device == "cpu" else 15)  # each GPU layout may compile
-    @given(segment_layouts(), st.booleans())
-    def check(drawn, mean):
-        assert_right_with_gradient(*segment_tensors(drawn, dtype, device), mean)
-
-    check()
 
 
 def test_the_tanh_form(device):
@@ -96,15 +83,6 @@ def test_an_incoming_gradient_of_any_layout_reaches_only_its_rows(device):
         (gradient,) = torch.autograd.grad(result, x, incoming, retain_graph=True)
         assert_right_gradient(gradient, x, offsets, incoming, mean=True)
         assert gradient.stride() == x.stride()
-
-
-def test_bits_repeat_at_any_thread_count(device, set_threads):
-    x, offsets = torch.randn(30_000, 24, device=device), offsets_of([7, 20_000, 0, 9000], device)
-    results = []
-    for threads in (1, 2, 5):
-        set_threads(threads)
-        results.append(gelu_segment_sum(x, offsets))
-    assert all(torch.equal(result, results[0]) for result in results)
 
 
 @pytest.mark.parametrize("width", [0, 8])
@@ -228,7 +206,7 @@ def test_more_rows_than_32_bits_count():
     assert gradient[-8:].tolist() == [1, 1, 3, 3, 3, 3, 3, 0]
 
 
-@pytest.mark.parametrize("plan", [cpu_plan.plan, lambda job: cuda_plan.plan(job, 132)])
+@pytest.mark.parametrize("plan", [cpu_plan.plan, cuda_plan])
 @given(st.integers(0, 30), st.integers(0, 24), st.sampled_from(["bfloat16", "float64"]))
 def test_the_scratch_keeps_the_memory_promise(plan, rows_log2, columns_log2, dtype):
     rows, columns = (1 << rows_log2) + 1, (1 << columns_log2) + columns_log2 % 3

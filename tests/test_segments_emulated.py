@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from cases import DTYPES
+from cases import DTYPES, tuned
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from segment_cases import (
@@ -15,25 +15,16 @@ from segment_cases import (
     wild_offsets,
 )
 
-from _numba_gelu_sum.cuda import plan
-
 pytest.importorskip("numba_cuda", reason="needs numba-cuda")
 import emulator
 
 
 @pytest.fixture(autouse=True)
-def small_blocks(monkeypatch):
+def small_blocks():
     """So that a few thousand elements have many seams, and walks of several batches."""
-    for name, value in {
-        "THREADS": 32,
-        "_SEAM_THREADS": 32,
-        "_SMALL_WALK": 2,
-        "_RESIDENT": 4,
-        "_BLOCK_SEAMS": 4,
-        "_WALK": 12,
-    }.items():
-        monkeypatch.setattr(plan.segments, name, value)
-    monkeypatch.setattr(emulator.families.segments, "THREADS", 32)
+    threads = {"segment_threads": 32, "seam_threads": 32, "segment_resident_threads": 4}
+    with tuned(**threads, small_walk_rows=2, block_seams=4, walk_rows=12):
+        yield
 
 
 @pytest.mark.parametrize(("width", "dtype"), [(3, torch.float32), (8, torch.bfloat16)], ids=str)
@@ -44,8 +35,8 @@ def test_every_row_is_added_once(lengths, width, dtype):
     assert torch.equal(result, torch.stack([r.float().sum(0) for r in x[5:-7].split(lengths)]))
 
 
-def test_shares_that_get_shorter(monkeypatch):
-    monkeypatch.setattr(plan.segments, "_MANY_SHARES", 2)
+@tuned(many_shares=2)
+def test_shares_that_get_shorter():
     x, lengths = torch.empty(1500, 32).random_(8, 100), [70, 3, 1300, 0, 20, 90, 17]
     result, (first, _) = emulator.segment_reduce(x, offsets_of(lengths))
     assert 1 < first.arguments.long_shares < first.arguments.blocks[1].size - 2

@@ -6,11 +6,10 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from cases import thorough
+from cases import OPS, thorough
 from segment_cases import assert_right, assert_right_gradient, offsets_of
 
-from _numba_gelu_sum.core.segments import SegmentRequest
-from _numba_gelu_sum.frontend.segments import operators, unfused
+from _numba_gelu_sum.frontend import plans
 from numba_gelu_sum import GeluMean, gelu_mean, gelu_segment_mean, gelu_segment_sum, gelu_sum
 
 LENGTHS = [3, 0, 5, 1]
@@ -44,9 +43,9 @@ class Pool(torch.nn.Module):
 @pytest.mark.parametrize("mean", [False, True])
 def test_the_operators_follow_pytorchs_rules(x, offsets, mean):
     forward = x, offsets, mean, "none", True, 0.0, x.dtype
-    torch.library.opcheck(operators.gelu_segment_reduce, forward)
+    torch.library.opcheck(OPS.gelu_segment_reduce.default, forward)
     backward = x.new_ones(4, 4), x.detach(), offsets, mean, "none"
-    torch.library.opcheck(operators.gelu_segment_reduce_backward, backward)
+    torch.library.opcheck(OPS.gelu_segment_reduce_backward.default, backward)
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", thorough("inductor")])
@@ -127,9 +126,14 @@ def test_the_unfused_sum_does_not_drift(device):
     assert_right(result, x, offsets)
 
 
-def test_the_expression_for_other_devices(x, offsets):
-    result = unfused.plain_expression(x, offsets, SegmentRequest(True, "none"), x.dtype)
-    torch.testing.assert_close(result, plain_mean(x))
+def test_the_expression_for_other_devices(x, offsets, monkeypatch):
+    for module in ("tensors", "operations.segments"):
+        monkeypatch.setattr(f"_numba_gelu_sum.frontend.{module}.has_kernels", lambda x: False)
+    plans.clear()
+    torch.testing.assert_close(gelu_segment_mean(x, offsets, empty=0), plain_mean(x))
+    with pytest.raises(ValueError, match=r"offsets\[1\]"):
+        gelu_segment_sum(x, offsets.flip(0))
+    assert not plans.by_layout
 
 
 @pytest.mark.parametrize("in_dims", [(1, None), (None, 0), (1, 0)], ids=str)
@@ -210,3 +214,21 @@ def test_reduce_overhead():
     for first in range(4):
         x, offsets = torch.randn(9000, 16, device="cuda"), offsets_of([first, 8000], "cuda")
         assert_right(compiled(x, offsets), 2 * x, offsets)
+
+
+def test_the_advice_for_a_narrowed_tensor_trains(device):
+    padded = torch.randn(3, 5, 4, device=device, requires_grad=True)
+    lengths = torch.tensor([2, 5, 1], device=device)
+    with pytest.raises(TypeError, match="mask"):
+        gelu_sum(torch.nested.narrow(padded, 1, 0, lengths, layout=torch.jagged), 1)
+    mask = (torch.arange(5, device=device) < lengths[:, None])[..., None]
+    losses = gelu_sum(padded, 1, weight=mask).sum(), (F.gelu(padded) * mask).sum()
+    torch.testing.assert_close(*(torch.autograd.grad(loss, padded) for loss in losses))
+
+
+@pytest.mark.parametrize("in_dims", [(None, 0), (0, 0), (0, None)], ids=str)
+def test_vmap_over_an_empty_batch(x, offsets, in_dims):
+    given = [t if d is None else t[None][:0] for t, d in zip((x, offsets), in_dims, strict=True)]
+    result = torch.vmap(gelu_segment_mean, in_dims)(*given)
+    assert result.shape == (0, 4, 4)
+    assert not torch.autograd.grad(result.sum(), x)[0].any()

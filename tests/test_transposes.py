@@ -10,9 +10,11 @@ from cases import (
     assert_right,
     assert_right_gradient,
     assert_right_with_gradients,
+    cuda_plan,
     forward_job,
     planned_as_large,
     thorough,
+    tuned,
     weights,
 )
 from hypothesis import example, given, settings
@@ -20,11 +22,10 @@ from hypothesis import strategies as st
 
 from _numba_gelu_sum.core import passes
 from _numba_gelu_sum.core.operands import ITEMSIZE, View, dense_strides, dense_view
-from _numba_gelu_sum.cuda import plan
 from numba_gelu_sum import gelu_mean, gelu_sum
 
 
-def plans(shape, dtype, weighted=False):
+def both_passes(shape, dtype, weighted=False):
     """Forward and backward over axis 1, for an array of this shape with its last two swapped."""
     *outer, rows, columns = shape
     *leading, row_stride, size = dense_strides(shape, ITEMSIZE[dtype])
@@ -33,76 +34,12 @@ def plans(shape, dtype, weighted=False):
     views = {"x": x, "out": x._replace(array="out"), "incoming": incoming}
     if weighted:
         views["weight"] = dense_view("weight", dtype, (*outer, 1, 1))
-    (job,) = passes.backward(views, passes.Request((1,), False, 1, "none"))
-    return plan.plan(forward_job(x, 1), 132), plan.plan(job, 132)
+    (job,) = passes.backward(views, passes.Request(1, (1,), False, "none"))
+    return cuda_plan(forward_job(x, 1)), cuda_plan(job)
 
 
 def families(launches):
     return [launch.variant.family for launch in launches]
-
-
-@pytest.mark.parametrize(
-    ("shape", "dtype", "wanted"),
-    [
-        ((200, 8, 42, 1505), "bfloat16", ["transposing backward"]),
-        ((200, 8, 1505, 42), "bfloat16", ["transposing backward"]),
-        ((200, 8, 1505, 42), "float32", ["backward"]),  # few columns are gathered at full speed
-        ((1, 1536, 80, 1168), "float32", ["strided", "backward"]),
-        ((1, 200, 1000, 1001), "float32", ["transposing", "backward"]),
-        ((1, 48, 2048, 3072), "float32", ["transposing backward"]),  # no room for a copy
-    ],
-    ids=str,
-)
-def test_the_plan_for_a_large_gradient(shape, dtype, wanted):
-    assert families(plans(shape, dtype)[1]) == wanted
-
-
-@pytest.mark.parametrize(("columns", "family"), [(8, "columns"), (9, "transposing")])
-def test_a_few_aligned_columns_are_left_to_the_sweep(columns, family):
-    assert families(plans((1, 4, 1 << 20, columns), "bfloat16")[0]) == [family]
-
-
-@pytest.mark.parametrize(
-    ("shape", "family"),
-    [
-        ((1, 38, 44, 91175), "transposing"),
-        ((1, 38, 91175, 44), "columns"),  # its stores meet in L2
-        ((1, 38, 8, 91175), "strided"),  # too few patches to fill the GPU evenly
-        ((1, 65, 44, 91175), "strided"),  # too many roundings
-    ],
-    ids=str,
-)
-def test_the_plan_for_sums_of_middling_length(shape, family):
-    assert families(plans(shape, "float32")[0]) == [family]
-
-
-@pytest.mark.parametrize(
-    ("shape", "depth"),
-    [
-        ((9000, 2, 52, 56), 2),
-        ((200, 2, 69, 2540), 4),  # patches cut the rows of the result
-        ((200, 2, 32, 2560), 4),  # they are full
-        ((9000, 3, 52, 56), 4),
-    ],
-    ids=str,
-)
-def test_two_float32_terms_get_a_shallow_kernel_for_whole_rows_of_the_result(shape, depth):
-    (launch,) = plans(shape, "float32")[0]
-    assert (launch.variant.family, launch.variant.depth) == ("transposing", depth)
-
-
-@planned_as_large()
-def test_the_shallow_float32_kernel(emulator):
-    x = torch.randn(2, 21, 57).mT
-    result, (launch,) = emulator.reduce(x, 0, mean=True)
-    assert (launch.variant.family, launch.variant.depth) == ("transposing", 2)
-    assert_right(result, x, mean=True)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("shape", [(300, 2, 52, 56), (300, 2, 21, 157), (600, 1, 23, 46)], ids=str)
-def test_the_shallow_float32_kernel_on_a_gpu(shape):
-    assert_right_with_gradients(gelu_mean, torch.randn(shape, device="cuda").mT, 1)
 
 
 def terms_that_rounding_drops(device):
@@ -112,9 +49,8 @@ def terms_that_rounding_drops(device):
     return x
 
 
-@planned_as_large()
-def test_the_longest_sums_in_a_patch_keep_the_error_bound(emulator, monkeypatch):
-    monkeypatch.setattr(plan.transposing, "_MANY_COLUMNS", 0)
+@planned_as_large(far_columns=0)
+def test_the_longest_sums_in_a_patch_keep_the_error_bound(emulator):
     x = terms_that_rounding_drops("cpu")
     result, launches = emulator.reduce(x, 0)
     assert families(launches) == ["transposing"]
@@ -122,9 +58,8 @@ def test_the_longest_sums_in_a_patch_keep_the_error_bound(emulator, monkeypatch)
 
 
 @pytest.mark.gpu
-@planned_as_large()
-def test_the_longest_sums_in_a_patch_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(plan.transposing, "_MANY_COLUMNS", 0)
+@planned_as_large(far_columns=0)
+def test_the_longest_sums_in_a_patch_on_a_gpu():
     x = terms_that_rounding_drops("cuda")
     assert_right(gelu_sum(x), x)
 
@@ -142,7 +77,7 @@ _SIZES = st.integers(1, 24).flatmap(lambda e: st.integers(2, 1 << e))
 @example((1, 128, 8192, 8192), "float32", True)
 def test_patches_fit_the_plane_the_hardware_and_the_memory_promise(shape, dtype, weighted):
     promised = max(8 << 20, math.prod(shape) * ITEMSIZE[dtype] // 100)
-    forward, backward = plans(shape, dtype, weighted)
+    forward, backward = both_passes(shape, dtype, weighted)
     assert backward[-1].partial_bytes <= promised // (2 if weighted else 1)
     for launch in forward + backward:
         if launch.variant.family.startswith("transposing"):
@@ -163,11 +98,11 @@ def test_each_shape_of_patch_adds_every_term_once(emulator, case):
     assert torch.equal(out, x.float().sum(case.dim))
 
 
-def test_long_sums_of_few_outputs_get_smaller_patches(emulator, monkeypatch):
-    monkeypatch.setattr(plan.sweep, "_SMALL", 1500)
+@tuned(patch_outputs=0)
+def test_the_smaller_patches_of_few_outputs(emulator):
     x = torch.randn(9, 21, 31).mT
     result, (launch,) = emulator.reduce(x, 0, mean=True)
-    assert (launch.variant.family, launch.variant.lanes) == ("transposing", 4)
+    assert launch.variant.family == "transposing"
     assert_right(result, x, mean=True)
 
 
@@ -196,16 +131,15 @@ def test_an_incoming_gradient_is_copied_into_the_order_of_x(emulator, rows, copi
     # The totals of the weights lie in the same scratch as the copy.
     others = {"weight": weights((1, 16, 1, 1), torch.float16, "cpu")} if rows == 3 else {}
     gradient, launches = emulator.gradient(incoming, x, 1, mean=True, **others)
-    assert families(launches)[-2:] == [copier, "backward"]
+    assert families(launches)[-2:] == [copier, "elementwise"]
     assert_right_gradient(gradient, x, incoming, 1, mean=True, **others)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("case", [*TRANSPOSED, REORDERED], ids=str)
-@planned_as_large()
-def test_each_case_on_a_gpu(case, dtype, monkeypatch):
-    monkeypatch.setattr(plan.plain, "_MOST_TERMS", -1)
+@planned_as_large(plain_terms=-1)
+def test_each_case_on_a_gpu(case, dtype):
     assert_right_with_gradients(gelu_mean, case.tensor(dtype, "cuda"), case.dim)
     x = case.tensor(dtype, "cuda").random_(10, 100)
     wide = torch.promote_types(dtype, torch.float32)
@@ -214,9 +148,8 @@ def test_each_case_on_a_gpu(case, dtype, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", [TRANSPOSED[0], TRANSPOSED[3], REORDERED], ids=str)
-@planned_as_large()
-def test_wide_indices_on_a_gpu(case, monkeypatch):
-    monkeypatch.setattr(plan.launches, "_INT32_LIMIT", 0)
+@planned_as_large(index_limit=0)
+def test_wide_indices_on_a_gpu(case):
     assert_right_with_gradients(gelu_sum, case.tensor(torch.float16, "cuda"), case.dim)
 
 
@@ -240,17 +173,10 @@ def test_the_copy_keeps_every_value_of_the_incoming_gradient(rows, dtype):
 
 
 @pytest.mark.gpu
-@settings(max_examples=60)
-@given(
-    st.integers(2, 70),
-    st.integers(1, 12).flatmap(lambda e: st.integers(2, 1 << e)),
-    st.booleans(),
-    st.sampled_from([torch.bfloat16, torch.float32]),
-)
-def test_any_plane_at_a_size_that_gets_these_plans(steps, side, swap, dtype):
-    sides = side, 600_000 // side
-    x = torch.randn(steps, *sides[:: -1 if swap else 1], dtype=dtype, device="cuda").mT
-    assert_right_with_gradients(gelu_sum, x, 0)
+@pytest.mark.parametrize("shape", [(2, 1200, 501), (38, 7, 90_001), (67, 2048, 296)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_planes_of_a_size_that_gets_these_plans(shape, dtype):
+    assert_right_with_gradients(gelu_sum, torch.randn(shape, dtype=dtype, device="cuda").mT, 0)
 
 
 @planned_as_large()

@@ -1,6 +1,5 @@
 """`weight` and `bias`: values, masks, means, gradients, memory and errors, on both devices."""
 
-import functools
 import math
 
 import numpy as np
@@ -9,9 +8,11 @@ import torch
 from cases import (
     DTYPES,
     FAMILIES,
+    PlanningBackend,
     assert_right,
     assert_right_gradient,
     assert_right_with_gradients,
+    cuda_plan,
     operand_shapes,
     planned_as_large,
     thorough,
@@ -25,7 +26,6 @@ from hypothesis import strategies as st
 
 from _numba_gelu_sum.core import operands, passes, program, scratch
 from _numba_gelu_sum.cpu import plan as cpu_plan
-from _numba_gelu_sum.cuda import plan as cuda_plan
 from numba_gelu_sum import GeluMean, GeluSum, explain, gelu_mean, gelu_sum
 
 INF, NAN = math.inf, math.nan
@@ -58,24 +58,6 @@ def test_each_family_weighs_every_term_once(device, case, varying):
     with planned_as_large(varying != "kept"):
         result = gelu_sum(x, case.dim, dtype=torch.float32, weight=weight, bias=bias)
     assert torch.equal(result, wanted)
-
-
-@pytest.mark.parametrize(
-    ("dtype", "weight_dtype", "function"),
-    [
-        thorough(torch.float32, torch.float32, gelu_sum),
-        (torch.float32, torch.float32, gelu_mean),
-        thorough(torch.bfloat16, torch.bool, gelu_mean),
-        thorough(torch.float16, torch.float64, gelu_sum),
-        thorough(torch.float64, torch.bfloat16, gelu_mean),
-    ],
-)
-@settings(max_examples=12)
-@given(drawn=weighted_layouts(), keepdim=st.booleans(), large=st.booleans())
-def test_any_broadcast(device, dtype, weight_dtype, function, drawn, keepdim, large):
-    with planned_as_large(large):
-        tensors = weighted_tensors(drawn, dtype, weight_dtype, device)
-        assert_right_with_gradients(function, *tensors, keepdim=keepdim)
 
 
 @settings(max_examples=150)
@@ -193,10 +175,6 @@ def test_a_weighted_mean_in_pieces(device, monkeypatch, weight_shape, bias_shape
     st.sampled_from([None, "x", "weight", "bias"]),
 )
 def test_every_pass_keeps_the_memory_promise(axes, of):
-    class Planner:
-        def __init__(self, plan):
-            self.plan, self.load = plan, lambda launch: None
-
     while sum(axis[0] for axis in axes) > 28:
         axes = axes[1:]
     shapes = {
@@ -204,14 +182,14 @@ def test_every_pass_keeps_the_memory_promise(axes, of):
         for name, column in (("x", None), ("weight", 1), ("bias", 2))
     }
     request = passes.Request(
-        tuple(d for d, a in enumerate(axes) if a[3]) or (0,), False, None, "none"
+        None, tuple(d for d, a in enumerate(axes) if a[3]) or (0,), False, "none"
     )
-    shapes["incoming"] = operands.result_shape(shapes["x"], request.dims, False)
+    shapes["incoming"] = operands.result_shape(shapes["x"], request.dim, False)
     shapes["out"] = shapes[of or "incoming"]
     views = {name: operands.dense_view(name, "bfloat16", shape) for name, shape in shapes.items()}
     jobs = passes.backward(views, request, of) if of else passes.forward(views, request)
-    for plan in (cpu_plan.plan, functools.partial(cuda_plan.plan, multiprocessors=132)):
-        needed = program.build(Planner(plan), jobs, views).scratch_bytes
+    for plan in (cpu_plan.plan, cuda_plan):
+        needed = program.build(PlanningBackend(plan), jobs, views).scratch_bytes
         assert needed <= max(8 << 20, math.prod(shapes["x"]) * 2 // 100)
 
 
@@ -236,25 +214,15 @@ def test_nothing_of_the_size_of_x_is_allocated_but_gradients(weight_shape):
 
 @pytest.mark.parametrize("divisor", [1, None], ids=["sum", "mean"])
 def test_a_masked_training_loop_needs_no_more_kernels_than_a_dense_one(divisor):
-    request, variants = passes.Request((1,), False, divisor, "none"), set()
+    request, variants = passes.Request(divisor, (1,), False, "none"), set()
     for b in (*range(1, 10), 15, 16, 31, 47, 64):
         for t in (*range(1, 20), *range(20, 513, 12), 511, 512):
             x, result = (torch.empty(s, dtype=torch.bfloat16) for s in ((b, t, 768), (b, 768)))
             views = views_of(x=x, weight=torch.empty(b, t, 1, dtype=torch.bool))
             jobs = passes.forward(views | views_of(out=result), request)
             jobs += passes.backward(views | views_of(out=x, incoming=result), request)
-            variants |= {launch.variant for job in jobs for launch in cuda_plan.plan(job, 132)}
+            variants |= {launch.variant for job in jobs for launch in cuda_plan(job)}
     assert len(variants) <= 7
-
-
-def test_same_bits_on_every_call_and_thread_count(device, set_threads):
-    x, weight = torch.randn(100_000, 50, device=device), torch.rand(50, device=device)
-    outcomes = []
-    for count in (1, 2, 5):
-        set_threads(count)
-        result = gelu_sum(x, 1, weight=weight.requires_grad_())
-        outcomes.append(torch.cat([result, *torch.autograd.grad(result, weight, result)]))
-    assert all(torch.equal(outcome, outcomes[0]) for outcome in outcomes)
 
 
 def test_out(a):

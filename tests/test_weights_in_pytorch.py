@@ -5,12 +5,12 @@ import io
 import pytest
 import torch
 import torch.nn.functional as F
-from cases import assert_right, assert_right_gradient, assert_right_with_gradients, thorough
+from cases import OPS, assert_right, assert_right_gradient, assert_right_with_gradients, thorough
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from _numba_gelu_sum.frontend import operators, routes
+from _numba_gelu_sum.frontend import routes
 from numba_gelu_sum import GeluMean, gelu_mean, gelu_sum
 
 functions = pytest.mark.parametrize("function", [gelu_sum, gelu_mean])
@@ -103,9 +103,9 @@ def test_opcheck(device, absent):
     detached = [tensor if tensor is None else tensor.detach() for tensor in given]
     backward = incoming, detached[0], *options, *detached[1:], of
     reports = [
-        torch.library.opcheck(operators.gelu_reduce_weighted, (x, *options, x.dtype, *others)),
-        torch.library.opcheck(operators.gelu_reduce_weighted_backward, backward),
-        torch.library.opcheck(operators.gelu_reduce_weighted_backward_pair, backward),
+        torch.library.opcheck(OPS.gelu_reduce_weighted.default, (x, *options, x.dtype, *others)),
+        torch.library.opcheck(OPS.gelu_reduce_weighted_backward.default, backward),
+        torch.library.opcheck(OPS.gelu_reduce_weighted_backward_pair.default, backward),
     ]
     assert {outcome for report in reports for outcome in report.values()} == {"SUCCESS"}
 
@@ -113,10 +113,10 @@ def test_opcheck(device, absent):
 def test_the_operators_check_their_operands(a):
     options = 1, [0], False, "none"
     with pytest.raises(ValueError, match="broadcast"):
-        operators.gelu_reduce_weighted(a, *options, a.dtype, a[:, :2], None)
+        OPS.gelu_reduce_weighted.default(a, *options, a.dtype, a[:, :2], None)
     for of in ("bias", "weight", "incoming"):
         with pytest.raises(ValueError, match=r"^of"):
-            operators.gelu_reduce_weighted_backward(a[0], a, *options, a > 9, None, of)
+            OPS.gelu_reduce_weighted_backward.default(a[0], a, *options, a > 9, None, of)
 
 
 @pytest.mark.parametrize(
@@ -172,8 +172,8 @@ def test_only_the_gradients_asked_for_are_computed(device):
 
     class Log(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            if function in operators.BACKWARD:
-                seen.append((args[-1], operators.is_pair(function)))
+            if "weighted_backward" in function.name():
+                seen.append((args[-1], function.name().endswith("pair")))
             return function(*args, **(kwargs or {}))
 
     x, weight, bias = inputs(device)
@@ -205,7 +205,7 @@ def test_other_devices_get_a_plain_expression(monkeypatch):
     x, weight, bias = inputs("cpu")
     wanted = plain_mean(x, weight, bias)
     x[1:, 0] = torch.nan
-    result = routes.traced(x, 1, False, True, "none", None, None, weight, bias)
+    result = our_mean(x, weight, bias)
     torch.testing.assert_close(result, wanted)
 
 

@@ -10,14 +10,34 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from numba_gelu_sum import GeluMean, gelu_mean, gelu_sum
 
 
-def compiled_first(mesh):
+def graph_first(mesh):
+    """Before any other call has met a DTensor. One rank skips autograd, in inference mode."""
+
+    def step(x, bias):
+        result = gelu_sum(x, 1, bias=bias)
+        return result, *torch.autograd.grad(result, (x, bias), result)
+
+    x, bias = (torch.randn(s, dtype=torch.float64, requires_grad=True) for s in ((4, 3, 2), 2))
+    graph = make_fx(step)(x, bias)
+    with torch.inference_mode() if dist.get_rank() else torch.no_grad():
+        spread = (
+            distribute_tensor(x.detach(), mesh, [Shard(0)]),
+            distribute_tensor(bias.detach(), mesh),
+        )
+        got = graph(*spread)
+        got = [one.full_tensor() for one in got]
+    torch.testing.assert_close(got, [*step(x, bias)])
+
+
+def compiled(mesh):
     x = torch.randn(5, 3, dtype=torch.float64)
-    compiled = torch.compile(gelu_mean, fullgraph=True, backend="aot_eager")
-    result = compiled(distribute_tensor(x, mesh, [Shard(0)]))
+    mean = torch.compile(gelu_mean, fullgraph=True, backend="aot_eager")
+    result = mean(distribute_tensor(x, mesh, [Shard(0)]))
     torch.testing.assert_close(result.full_tensor(), F.gelu(x).mean(0))
 
 
@@ -83,6 +103,38 @@ def weights_and_bias(mesh):
         torch.testing.assert_close([g.full_tensor() for g in gradients], list(wanted))
 
 
+def flattened(mesh):
+    """The ranks' rows then interleave. Older PyTorch gathers them as it flattens."""
+    whole = torch.randn(3, 4, 5, dtype=torch.float64, requires_grad=True)
+    x = distribute_tensor(whole.detach(), mesh, [Shard(1)]).flatten(0, 1).detach().requires_grad_()
+    for dim, (ours, plain) in itertools.product((0, 1), [(gelu_sum, "sum"), (gelu_mean, "mean")]):
+        with CommDebugMode() as communication:
+            result = ours(x, dim)
+            (gradient,) = torch.autograd.grad(result, x, torch.ones_like(result))
+        assert communication.get_total_counts() == 0 and gradient.placements == x.placements
+        rows = whole.flatten(0, 1)
+        expected = getattr(F.gelu(rows), plain)(dim)
+        torch.testing.assert_close(result.full_tensor(), expected)
+        torch.testing.assert_close(
+            gradient.full_tensor(), *torch.autograd.grad(expected.sum(), rows)
+        )
+
+
+def empty_rows(mesh):
+    x, weight = (
+        torch.tensor([[8.0, 10], [9, 11]]).double(),
+        torch.tensor([[1.0, 3], [0, 0]]).double(),
+    )
+    x, weight = (distribute_tensor(t, mesh, [Shard(1)]).requires_grad_() for t in (x, weight))
+    result = gelu_mean(x, 1, weight=weight, empty=-1).full_tensor()
+    result.sum().backward()
+    torch.testing.assert_close(result, result.new_tensor([9.5, -1]))
+    wanted = result.new_tensor([[-0.375, 0.125], [0, 0]])
+    torch.testing.assert_close(weight.grad.full_tensor(), wanted)
+    nothing = distribute_tensor(torch.empty(0, 2, dtype=torch.float64), mesh, [Shard(1)])
+    assert gelu_mean(nothing, empty=5).full_tensor().tolist() == [5, 5]
+
+
 def partial_input(mesh):
     parts = torch.randn(2, 4, 6, dtype=torch.float64)
     x = DTensor.from_local(parts[dist.get_rank()], mesh, [Partial()]).requires_grad_()
@@ -115,7 +167,8 @@ def run(rank, rendezvous):
     timeout = datetime.timedelta(seconds=200)
     dist.init_process_group("gloo", f"file://{rendezvous}", timeout, 2, rank)
     mesh = init_device_mesh("cpu", (2,))
-    for check in (compiled_first, integers, shards, weights_and_bias, partial_input, data_parallel):
+    checks = graph_first, compiled, integers, shards, weights_and_bias, flattened, empty_rows
+    for check in (*checks, partial_input, data_parallel):
         torch.manual_seed(0)
         check(mesh)
         if rank == 0:

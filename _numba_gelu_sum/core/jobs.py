@@ -1,18 +1,20 @@
-"""A job is a list of operands, the axes that they share, and a term to compute from them.
+"""A job is some operands, the axes that they share, and the terms to compute from them.
 
 A call with a new shape pays for this file and a planner, so both prefer loops to generators.
 """
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from enum import StrEnum
 from typing import Literal, NamedTuple
 
-from .operands import ITEMSIZE, Operand, View, accumulator, dense_strides
+from .operands import ITEMSIZE, Operand, Role, View, accumulator, dense_strides
 
-X, OUT = 0, 1  # every job's operands start with these two
-OFFSETS, INCOMING = 2, 3  # and those of a job on segments go on with these
+X, OUT = 0, 1  # every job's operands start with these two. Find the others by their roles.
 # Two arrays that no caller sees: temporaries between jobs, and between the launches of one job.
 SCRATCH, PARTIALS = "scratch", "partials"
+# Their shares of the memory that a call may take. The rest is for an allocator's rounding.
+SCRATCH_SHARE, PARTIALS_SHARE, SEGMENTS_SHARE = 3 / 8, 4 / 8, 6 / 8
 
 
 class Axis(NamedTuple):
@@ -20,29 +22,44 @@ class Axis(NamedTuple):
     strides: tuple[int, ...]  # one for each operand
 
 
-class Term(NamedTuple):
+class Term(StrEnum):
     """What is computed from one element of each operand: see `numerics.terms`."""
 
-    function: str  # "gelu", its "slope", or "identity"
+    IDENTITY = "identity"
+    GELU = "gelu"
+    SLOPE = "slope"  # the derivative by x or the bias
+    WEIGHT_SLOPE = "weight slope"  # the derivative by the weight
+
+
+class Terms(NamedTuple):
+    """A job has a term to sum, a term to store for each element of x, or both."""
+
+    summed: Term | None
+    stored: Term | None
     form: str  # "none" or "tanh", as in `approximate`
-    dtype: str  # whose accuracy it keeps
+    dtype: str  # whose accuracy they keep
+
+    @property
+    def maskable(self) -> bool:
+        """Whether they vanish with the weight, so that x need not be read where that is zero."""
+        return self.summed != Term.WEIGHT_SLOPE
 
 
 class Reduction(NamedTuple):
     """out[kept] = repeats * sum(term[kept, reduced]) / divisor.
 
-    Both groups hold at least one axis, in x's memory order, and no stride of x is negative. Two
-    roles are no part of the term. A last operand "divisor" divides each sum as well. An operand
-    "gradient", laid out as x is, is written: it gets x's gradient on the way.
+    Both groups hold at least one axis, in x's memory order, and no stride of x is negative. A last
+    operand may be a DIVISOR for each sum. A stored term goes to STORED, which is laid out as x is.
     """
 
     operands: tuple[Operand, ...]
-    term: Term
+    terms: Terms
     kept: tuple[Axis, ...]
     reduced: tuple[Axis, ...]
     repeats: int = 1
     divisor: int = 1
-    scale: float = 1.0  # of each term, in a job with a "gradient"
+    scale: float = 1.0  # of each term, in a job that stores one
+    empty: float = math.nan  # the result where a sum and its DIVISOR are both 0
     kind: Literal["reduction"] = "reduction"
 
 
@@ -53,17 +70,17 @@ class Elementwise(NamedTuple):
     """
 
     operands: tuple[Operand, ...]
-    term: Term
+    terms: Terms
     axes: tuple[tuple[Axis, ...], ...]
     scale: float
     kind: Literal["elementwise"] = "elementwise"
 
 
 class Segmented(NamedTuple):
-    """Sums of runs of x's rows or, if the term is a "slope", x's gradient: see `segments`."""
+    """Sums over runs of x's rows, or a term stored for each element: see `segments`."""
 
     operands: tuple[Operand, ...]
-    term: Term
+    terms: Terms
     columns: tuple[Axis, ...]  # all axes but the first, in out's memory order
     steps: tuple[int, ...]  # the strides along the first
     rows: int
@@ -75,6 +92,24 @@ class Segmented(NamedTuple):
 
 # Tell them apart by `kind`: after a reload, a job may meet a planner that has new classes.
 Job = Reduction | Elementwise | Segmented
+
+
+def bare_sum(dtype: str) -> Terms:
+    """For adding up weights or partial sums, in the type that elements of `dtype` are added in."""
+    return Terms(Term.IDENTITY, None, "none", accumulator(dtype))
+
+
+def position(operands: Iterable[Operand], role: Role) -> int:
+    """Which of a job's operands has this role, or -1."""
+    for k, operand in enumerate(operands):
+        if operand.role == role:
+            return k
+    return -1
+
+
+def memory_budget(x_bytes: int, share: float) -> int:
+    """A share of what the docs promise: 8 MiB or 1% of x, whichever is more."""
+    return int(max(8 << 20, x_bytes // 100) * share)
 
 
 def count(axes: Iterable[Axis]) -> int:
@@ -106,7 +141,7 @@ def scaled(strides: tuple[int, ...], factor: int) -> tuple[int, ...]:
 
 
 def reduction(
-    views: Mapping[str, View], term: Term, dims: Sequence[int], divisor: int | None
+    views: Mapping[Role, View], terms: Terms, dims: Sequence[int], divisor: int | None
 ) -> Reduction:
     """`views` gives each role a stride for every axis of x. No divisor means a mean."""
     operands, columns = [], []
@@ -116,7 +151,7 @@ def reduction(
 
     kept: list[tuple[int, tuple[int, ...]]] = []
     reduced: list[tuple[int, tuple[int, ...]]] = []
-    repeats, shape = 1, views["x"].shape
+    repeats, shape = 1, views[Role.X].shape
     for d, strides in enumerate(zip(*columns)):  # noqa: B905 (`strict` is slow to pass)
         size = shape[d]
         if strides[X] < 0:  # walk it from its other end
@@ -134,22 +169,22 @@ def reduction(
     summed = merge(reduced, len(operands))
     if divisor is None:
         repeats, divisor = 1, count(summed)
-    return Reduction(tuple(operands), term, merge(kept, len(operands)), summed, repeats, divisor)
+    return Reduction(tuple(operands), terms, merge(kept, len(operands)), summed, repeats, divisor)
 
 
-def elementwise(views: Mapping[str, View], term: Term, scale: float) -> Elementwise:
-    shape = views["x"].shape
-    order = sorted(range(len(shape)), key=views["out"].strides.__getitem__)
+def elementwise(views: Mapping[Role, View], terms: Terms, scale: float) -> Elementwise:
+    shape = views[Role.X].shape
+    order = sorted(range(len(shape)), key=views[Role.OUT].strides.__getitem__)
     operands, axes = [], []
     for role, (array, dtype, _, strides, phase, offset) in views.items():
         operands.append(Operand(role, array, dtype, phase, offset))
         axes.append(merge([(shape[d], (strides[d],)) for d in order], 1))
-    return Elementwise(tuple(operands), term, tuple(axes), scale)
+    return Elementwise(tuple(operands), terms, tuple(axes), scale)
 
 
 def partial_bytes(job: Reduction) -> int:
     """The scratch that one part of a split reduction fills."""
-    return count(job.kept) * ITEMSIZE[accumulator(job.term.dtype)]
+    return count(job.kept) * ITEMSIZE[accumulator(job.terms.dtype)]
 
 
 def scratch_end(job: Job) -> int:
@@ -162,36 +197,34 @@ def scratch_end(job: Job) -> int:
 
 
 def most_parts(job: Reduction) -> int:
-    """How far a reduction may be split within the memory promise, with room for rounding."""
+    """How far a reduction may be split within the memory budget."""
     x_bytes = count(job.kept) * count(job.reduced) * ITEMSIZE[job.operands[X].dtype]
-    return max(4 << 20, x_bytes // 200) // partial_bytes(job) or 1
+    return memory_budget(x_bytes, PARTIALS_SHARE) // partial_bytes(job) or 1
 
 
 def split(job: Reduction, parts: int) -> tuple[Reduction, Reduction]:
     """Two passes: into `parts` dense arrays of partial sums, and from those into the result."""
-    dtype = accumulator(job.term.dtype)
+    dtype = accumulator(job.terms.dtype)
     dense = dense_strides([axis.size for axis in job.kept[::-1]], ITEMSIZE[dtype])[::-1]
     # The operands of the term go to the first pass, and a divisor to the second.
-    end = len(job.operands) - (job.operands[-1].role == "divisor")
+    end = len(job.operands) - (job.operands[-1].role == Role.DIVISOR)
     into_partials, from_partials = [], []
     for a, (size, strides) in enumerate(job.kept):
         into_partials.append(Axis(size, (strides[X], dense[a], *strides[OUT + 1 : end])))
         from_partials.append((size, (dense[a], strides[OUT], *strides[end:])))
     first = Reduction(
-        (job.operands[X], Operand("out", PARTIALS, dtype), *job.operands[OUT + 1 : end]),
-        job.term,
+        (job.operands[X], Operand(Role.OUT, PARTIALS, dtype), *job.operands[OUT + 1 : end]),
+        job.terms,
         tuple(into_partials),
         tuple([Axis(size, strides[:end]) for size, strides in job.reduced]),
         scale=job.scale,
     )
-    operands = Operand("x", PARTIALS, dtype), job.operands[OUT], *job.operands[end:]
-    second = Reduction(
-        operands,
-        Term("identity", "none", dtype),
-        merge(from_partials, len(operands)),
-        (Axis(parts, (partial_bytes(job), *[0] * (len(operands) - 1))),),
-        job.repeats,
-        job.divisor,
+    operands = Operand(Role.X, PARTIALS, dtype), job.operands[OUT], *job.operands[end:]
+    second = job._replace(
+        operands=operands,
+        terms=bare_sum(dtype),
+        kept=merge(from_partials, len(operands)),
+        reduced=(Axis(parts, (partial_bytes(job), *[0] * (len(operands) - 1))),),
     )
     return first, second
 

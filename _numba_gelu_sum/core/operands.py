@@ -1,6 +1,7 @@
 """Where the elements of an array lie. Strides and offsets are in bytes."""
 
 from collections.abc import Container, Sequence
+from enum import StrEnum
 from itertools import accumulate
 from operator import mul, sub
 from typing import NamedTuple
@@ -9,6 +10,25 @@ FLOATS = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 _INTEGERS = {f"{kind}{8 * size}": size for kind in ("int", "uint") for size in (1, 2, 4, 8)}
 ITEMSIZE = {**FLOATS, **_INTEGERS, "bool": 1}  # only a weight may be other than a float
 PACKET = 16  # bytes in the widest load
+
+
+class Role(StrEnum):
+    """What an array means to a job. `numerics.terms` has the formulas."""
+
+    X = "x"
+    OUT = "out"
+    STORED = "stored"  # the second result of a job that both sums and stores
+    WEIGHT = "weight"
+    BIAS = "bias"
+    INCOMING = "incoming"  # the gradient of the forward pass's result
+    SCALE = "scale"  # no array, but a number that multiplies each term
+    TOTAL = "total"  # the sum of a weighted mean's weights, which divides each term
+    DIVISOR = "divisor"  # the same, where it divides the finished sum
+    CENTRE = "centre"  # a weighted mean's own value
+    OFFSETS = "offsets"
+    ALARM = "alarm"  # a word to set if the offsets are bad, or a null address
+    PIECES = "pieces"  # the partial sums of the segments that cross a seam
+    RECORDS = "records"  # which segments those are
 
 
 class View(NamedTuple):
@@ -25,7 +45,7 @@ class View(NamedTuple):
 class Operand(NamedTuple):
     """An array's part in a job. Its strides are in the job's axes; the rest is as in a `View`."""
 
-    role: str
+    role: Role
     array: str
     dtype: str
     phase: int = 0

@@ -1,14 +1,7 @@
-"""The jobs that a forward or a backward pass consists of.
+"""The jobs that a forward or a backward pass over whole axes consists of.
 
-With g the incoming gradient and z = x + bias, each result is a sum of one term:
-
-    result               weight * gelu(z)         over the reduced axes
-    x's gradient         g * weight * gelu'(z)    over nothing
-    the bias's           the same                 over the axes where the bias is constant
-    the weight's         g * gelu(z)              over those where the weight is
-
-A weighted mean first adds up the weights. It divides the result, or g, by that *total*, and the
-weight's gradient takes the mean itself, the *centre*, from gelu(z).
+The result sums GELU over the reduced axes. The gradient of an input sums a slope over the axes
+where that input is constant, so x's is stored as it is. A weighted mean first adds up its weights.
 """
 
 import functools
@@ -17,24 +10,25 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from . import jobs
-from .jobs import Job, Reduction, Term
-from .operands import View, result_shape
-from .scratch import Roles, Scratch, Shape
+from .jobs import Job, Reduction, Term, Terms
+from .operands import Role, View, result_shape
+from .scratch import Roles, Scratch, Shape, constant_axes
 
 _LONG_SUM, _LARGE = 16, 1 << 18  # terms, and elements of x, from which two stages pay
 
 
 class Request(NamedTuple):
-    """What the caller asked for, checked."""
+    """What the caller asked for, named as in the operators' schemas."""
 
-    dims: tuple[int, ...]  # in rising order
+    divisor: int | None  # 1 for a sum and None for a mean. A shard of a mean gets the whole count.
+    dim: tuple[int, ...]  # once checked, in rising order
     keepdim: bool
-    divisor: int | None  # 1 for a sum; None for a mean
-    form: str
+    approximate: str
+    empty: float = math.nan  # the mean of no weight
 
-    def options(self) -> tuple[int | None, list[int], bool, str]:
-        """As the operators take them."""
-        return self.divisor, list(self.dims), self.keepdim, self.form
+    @property
+    def mean(self) -> bool:
+        return self.divisor is None
 
 
 def forward(views: Mapping[str, View], request: Request) -> list[Job]:
@@ -42,16 +36,18 @@ def forward(views: Mapping[str, View], request: Request) -> list[Job]:
     x = views["x"]
     if 0 in views["out"].shape:
         return []
-    roles = {"x": x, "out": _along_x(views["out"], request)}
-    if len(views) > 2 and 0 not in x.shape:
+    roles = {Role.X: x, Role.OUT: _along_x(views["out"], request)}
+    if 0 in x.shape:
+        if request.mean and not math.isnan(request.empty):  # only a weighted mean knows `empty`
+            no_weights = x._replace(strides=(0,) * len(x.shape))
+            return _weighted_mean(roles | {Role.WEIGHT: no_weights}, request, Scratch(x))
+    elif len(views) > 2:
         roles |= _optional_roles(views)
-        if request.divisor is None and "weight" in roles:
+        if request.mean and Role.WEIGHT in roles:
             scratch = Scratch(x)
             mean = functools.partial(_weighted_mean, request=request, scratch=scratch)
             return scratch.in_pieces(roles, lambda part: [_totals_shape(part, request)], mean)
-    return [
-        jobs.reduction(roles, Term("gelu", request.form, x.dtype), request.dims, request.divisor)
-    ]
+    return [jobs.reduction(roles, _summing(Term.GELU, x, request), request.dim, request.divisor)]
 
 
 def backward(
@@ -62,44 +58,50 @@ def backward(
 ) -> list[Job]:
     """From those and the incoming gradient to out, the gradient `of` "x", "weight" or "bias".
 
-    A further view, "gradient", gets x's as well: in the same job if the back end `fuses` that.
+    A further view, "stored", gets x's as well: in the same job if the back end `fuses` that.
     """
     x, out = views["x"], _broadcast(views["out"], len(views["x"].shape))
+    scratch = Scratch(x)
     if 0 in out.shape:
         return []
     if 0 in x.shape:  # a sum of no terms
-        return [jobs.reduction({"x": x, "out": out}, Term("gelu", "none", x.dtype), _ones(out), 1)]
-    roles = {"x": x, "out": out, "incoming": _along_x(views["incoming"], request)}
+        return [scratch.add_up(x, out)]
+    roles = {Role.X: x, Role.OUT: out, Role.INCOMING: _along_x(views["incoming"], request)}
     roles |= _optional_roles(views)
-    scratch = Scratch(x)
+    weighted_mean = request.mean and Role.WEIGHT in roles
+    # A weighted mean is divided by its totals instead.
+    divisor = 1 if weighted_mean else request.divisor or math.prod(x.shape[d] for d in request.dim)
 
-    def needs(part: Roles) -> list[Shape]:
-        if request.divisor is not None or "weight" not in part:
+    def temporaries(part: Roles) -> list[Shape]:
+        if not weighted_mean:
             return []
-        centres = [_collapsed(part["x"].shape, request.dims)] if of == "weight" else []
+        centres = [_collapsed(part[Role.X].shape, request.dim)] if of == "weight" else []
         return [_totals_shape(part, request), *centres]
 
-    def gradient(part: Roles, of: str, divisor: int) -> list[Job]:
-        term = Term("gelu" if of == "weight" else "slope", request.form, x.dtype)
-        if "gradient" in part:
-            used, fused = scratch.used, _sum_into_out(part, term, request, 1, scratch)
-            if _alike(part["gradient"], part["x"]) and fuses(fused[0]):
-                return [fused[0]._replace(scale=1 / divisor), *fused[1:]]
-            scratch.used, rest = used, _without(part, "gradient")
-            of_x = _without(rest, "centre") | {"out": part["gradient"]}
-            return gradient(of_x, "x", divisor) + gradient(rest, of, divisor)
-        if of == "x" and part["x"] is x:  # of a slice, it would not be dense
-            return [jobs.elementwise(part, term, 1 / divisor)]
-        part = _without(part, "weight") if of == "weight" else part
-        return [*_sum_into_out(part, term, request, divisor, scratch)]
+    def gradient(part: Roles, of: str) -> Sequence[Job]:
+        if of == "x" and part[Role.X] is x:  # of a slice, it would not be dense
+            terms = Terms(None, Term.SLOPE, request.approximate, x.dtype)
+            return [jobs.elementwise(part, terms, 1 / divisor)]
+        terms = _summing(Term.WEIGHT_SLOPE if of == "weight" else Term.SLOPE, x, request)
+        if Role.STORED not in part:
+            return _sum_into_out(part, terms, request, divisor, scratch)
+        used = scratch.used
+        both, *rest = _sum_into_out(part, terms._replace(stored=Term.SLOPE), request, 1, scratch)
+        if _alike(part[Role.STORED], part[Role.X]) and fuses(both):
+            return [both._replace(scale=1 / divisor), *rest]
+        scratch.used, alone = used, _without(part, Role.STORED)
+        of_x = _without(alone, Role.CENTRE) | {Role.OUT: part[Role.STORED]}
+        return [*gradient(of_x, "x"), *gradient(alone, of)]
 
     def work(part: Roles) -> list[Job]:
-        if needs(part):
-            first, part = _with_totals(part, request, of == "weight", scratch)
-            return first + gradient(part, of, 1)
-        return gradient(part, of, request.divisor or math.prod([x.shape[d] for d in request.dims]))
+        first, added = _totals(part, request, of, scratch) if weighted_mean else ([], {})
+        return [*first, *gradient(part | added, of)]
 
-    return scratch.in_pieces(roles, needs, work)
+    return scratch.in_pieces(roles, temporaries, work)
+
+
+def _summing(term: Term, x: View, request: Request) -> Terms:
+    return Terms(term, None, request.approximate, x.dtype)
 
 
 def _weighted_mean(roles: Roles, request: Request, scratch: Scratch) -> list[Job]:
@@ -107,42 +109,41 @@ def _weighted_mean(roles: Roles, request: Request, scratch: Scratch) -> list[Job
     return [_add_weights(roles, totals, request, scratch), _mean(roles, totals, request)]
 
 
-def _with_totals(
-    roles: Roles, request: Request, centred: bool, scratch: Scratch
-) -> tuple[list[Job], Roles]:
+def _totals(roles: Roles, request: Request, of: str, scratch: Scratch) -> tuple[list[Job], Roles]:
     """The jobs that a weighted mean's gradient starts with, and the operands that they add."""
-    added = {"total": scratch.take(_totals_shape(roles, request))}
-    planned = [_add_weights(roles, added["total"], request, scratch)]
-    if centred:  # computed again, since the result itself was rounded
-        added["centre"] = scratch.take(_collapsed(roles["x"].shape, request.dims))
-        inputs = _without(roles, "incoming", "gradient")
-        planned.append(_mean(inputs | {"out": added["centre"]}, added["total"], request))
-    return planned, roles | added
+    totals = scratch.take(_totals_shape(roles, request))
+    planned, added = [_add_weights(roles, totals, request, scratch)], {Role.TOTAL: totals}
+    if of == "weight":  # the mean is computed again, since the result itself was rounded
+        added[Role.CENTRE] = scratch.take(_collapsed(roles[Role.X].shape, request.dim))
+        inputs = _without(roles, Role.INCOMING, Role.STORED) | {Role.OUT: added[Role.CENTRE]}
+        planned.append(_mean(inputs, totals, request._replace(empty=0.0)))
+    return planned, added
 
 
 def _totals_shape(roles: Roles, request: Request) -> Shape:
     """Sums that have the same weights share a total."""
-    _, _, shape, strides, _, _ = roles["weight"]
-    return _collapsed(shape, [*request.dims, *(d for d, s in enumerate(strides) if s == 0)])
+    _, _, shape, strides, _, _ = roles[Role.WEIGHT]
+    return _collapsed(shape, [*request.dim, *(d for d, s in enumerate(strides) if s == 0)])
 
 
 def _add_weights(roles: Roles, totals: View, request: Request, scratch: Scratch) -> Job:
-    shape = [roles["x"].shape[d] if d in request.dims else n for d, n in enumerate(totals.shape)]
-    return scratch.add_up(roles["weight"]._replace(shape=tuple(shape)), totals)
+    shape = [roles[Role.X].shape[d] if d in request.dim else n for d, n in enumerate(totals.shape)]
+    return scratch.add_up(roles[Role.WEIGHT]._replace(shape=tuple(shape)), totals)
 
 
 def _mean(roles: Roles, totals: View, request: Request) -> Job:
-    term = Term("gelu", request.form, roles["x"].dtype)
-    return jobs.reduction(roles | {"divisor": totals}, term, request.dims, 1)
+    terms = _summing(Term.GELU, roles[Role.X], request)
+    job = jobs.reduction(roles | {Role.DIVISOR: totals}, terms, request.dim, 1)
+    return job._replace(empty=request.empty)
 
 
 def _sum_into_out(
-    roles: Roles, term: Term, request: Request, divisor: int, scratch: Scratch
+    roles: Roles, terms: Terms, request: Request, divisor: int, scratch: Scratch
 ) -> list[Reduction]:
     """Where that is cheap, first along the axes where g is constant, as the forward pass walks."""
-    x, out = roles["x"], roles["out"]
-    dims = _ones(out)
-    first = [d for d in dims if d in request.dims]
+    x, out = roles[Role.X], roles[Role.OUT]
+    dims = constant_axes(out)
+    first = [d for d in dims if d in request.dim]
     shape = _collapsed(x.shape, first)
     if (
         shape != out.shape
@@ -150,18 +151,18 @@ def _sum_into_out(
         and scratch.used + scratch.bytes_for(shape) <= scratch.room
     ):
         partial = scratch.take(shape)
-        stage = jobs.reduction(roles | {"out": partial}, term, first, 1)
+        stage = jobs.reduction(roles | {Role.OUT: partial}, terms, first, 1)
         return [stage, scratch.add_up(partial, out, divisor)]
-    return [jobs.reduction(roles, term, dims, divisor)]
+    return [jobs.reduction(roles, terms, dims, divisor)]
 
 
 def _optional_roles(views: Mapping[str, View]) -> Roles:
     rank = len(views["x"].shape)
-    roles = ("weight", "bias", "gradient")
+    roles = Role.WEIGHT, Role.BIAS, Role.STORED
     return {role: _broadcast(views[role], rank) for role in roles if role in views}
 
 
-def _without(roles: Roles, *unwanted: str) -> Roles:
+def _without(roles: Roles, *unwanted: Role) -> Roles:
     return {role: view for role, view in roles.items() if role not in unwanted}
 
 
@@ -182,7 +183,7 @@ def _broadcast(view: View, rank: int) -> View:
 def _along_x(result: View, request: Request) -> View:
     """An array of the result's shape, with a stride for every axis of x: 0 where reduced."""
     array, dtype, shape, strides, phase, offset = result
-    for d in request.dims:
+    for d in request.dim:
         after = d + request.keepdim
         shape, strides = (*shape[:d], 1, *shape[after:]), (*strides[:d], 0, *strides[after:])
     return View(array, dtype, shape, strides, phase, offset)
@@ -190,7 +191,3 @@ def _along_x(result: View, request: Request) -> View:
 
 def _collapsed(shape: Shape, dims: Sequence[int]) -> Shape:
     return result_shape(shape, dims, keepdim=True)
-
-
-def _ones(view: View) -> Sequence[int]:
-    return [d for d, size in enumerate(view.shape) if size == 1]

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple, Protocol
 from .jobs import PARTIALS, SCRATCH, Job, Reduction, scratch_end
 from .operands import PACKET, Operand, ceil_div
 
-Launcher = Callable[
-    [int, Sequence[int]], None
-]  # takes a stream, which a CPU ignores, and addresses
+# Takes a stream, which a CPU ignores, and addresses.
+Launcher = Callable[[int, Sequence[int]], None]
+# For each operand of a launch: which of those addresses it lies at, and how far from it.
+Sources = Sequence[tuple[int, int]]
 
 
 class Launch(Protocol):
@@ -33,10 +34,10 @@ class Backend(Protocol):
         """Mostly one launch, and up to three. Pure: it compiles and runs nothing."""
 
     def fuses(self, job: Reduction) -> bool:
-        """Whether it takes this job, which has a "gradient", rather than one for each result."""
+        """Whether it takes this job, which both sums and stores, rather than two."""
 
-    def load(self, launch: Any) -> Launcher:
-        """The launcher, which takes the address of each operand. This may have to compile."""
+    def load(self, launch: Any, sources: Sources) -> Launcher:
+        """This may have to compile."""
 
     def sets_alarm(self, run: Callable[[int], None], stream: int) -> bool:
         """Whether the kernels that run(address) launches write to the int32 there. This waits."""
@@ -52,32 +53,26 @@ class Program(NamedTuple):
 
 def build(backend: Backend, jobs: Sequence[Job], arrays: Iterable[str]) -> Program:
     """`arrays` names the addresses that a call will supply, in their order."""
-    names = [*arrays, SCRATCH]
+    positions = {name: k for k, name in enumerate([*arrays, SCRATCH])}
     partials = scratch_bytes = partials_start(jobs)
-    steps = []
+    launchers = []
     for job in jobs:
         for launch in backend.plan(job):
-            places = [
-                (-1, partials + offset) if array == PARTIALS else (names.index(array), offset)
+            sources = [
+                (-1, partials + offset) if array == PARTIALS else (positions[array], offset)
                 for _, array, _, _, offset in launch.operands
             ]
-            steps.append((backend.load(launch), places))
+            launchers.append(backend.load(launch, sources))
             if launch.partial_bytes:
                 scratch_bytes = max(scratch_bytes, partials + launch.partial_bytes)
 
-    if len(steps) == 1 and places == [(index, 0) for index in range(len(names) - 1)]:
-        return Program(steps[0][0], scratch_bytes)  # the usual case: nothing to rearrange
-    return Program(_in_turn(steps), scratch_bytes)
+    def in_turn(stream: int, addresses: Sequence[int]) -> None:
+        for launcher in launchers:
+            launcher(stream, addresses)
+
+    return Program(launchers[0] if len(launchers) == 1 else in_turn, scratch_bytes)
 
 
 def partials_start(jobs: Sequence[Job]) -> int:
     """In a call's one allocation of scratch, partial sums lie after the temporaries."""
     return ceil_div(max(map(scratch_end, jobs)), PACKET) * PACKET if len(jobs) > 1 else 0
-
-
-def _in_turn(steps: list[tuple[Launcher, list[tuple[int, int]]]]) -> Launcher:
-    def run(stream: int, addresses: Sequence[int]) -> None:
-        for launcher, places in steps:
-            launcher(stream, [addresses[index] + offset for index, offset in places])
-
-    return run

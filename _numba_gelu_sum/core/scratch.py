@@ -1,4 +1,4 @@
-"""Temporary arrays between the jobs of a pass, and how they are kept within the memory promise.
+"""Temporary arrays between the jobs of a pass, and how they are kept within the memory budget.
 
 Every view here has x's rank, with size 1 and stride 0 along the axes where it is constant.
 """
@@ -7,10 +7,10 @@ import math
 from collections.abc import Callable
 
 from . import jobs
-from .jobs import SCRATCH, Job, Reduction, Term
-from .operands import ITEMSIZE, PACKET, View, accumulator, ceil_div, dense_strides
+from .jobs import SCRATCH, SCRATCH_SHARE, Job, Reduction
+from .operands import ITEMSIZE, PACKET, Role, View, accumulator, ceil_div, dense_strides
 
-Roles = dict[str, View]
+Roles = dict[Role, View]
 Shape = tuple[int, ...]
 
 
@@ -19,8 +19,7 @@ class Scratch:
 
     def __init__(self, x: View) -> None:
         self.dtype, self.used = accumulator(x.dtype), 0
-        # Split reductions get the rest of the promised 8 MiB or 1% of x.
-        self.room = max(3 << 20, math.prod(x.shape) * ITEMSIZE[x.dtype] // 250)
+        self.room = jobs.memory_budget(math.prod(x.shape) * ITEMSIZE[x.dtype], SCRATCH_SHARE)
 
     def bytes_for(self, *shapes: Shape) -> int:
         return sum(map(math.prod, shapes)) * ITEMSIZE[self.dtype]
@@ -34,9 +33,8 @@ class Scratch:
 
     def add_up(self, partial: View, out: View, divisor: int = 1) -> Reduction:
         """Sum `partial` along the axes where `out` is constant."""
-        dims = [d for d, size in enumerate(out.shape) if size == 1]
-        term = Term("identity", "none", self.dtype)
-        return jobs.reduction({"x": partial, "out": out}, term, dims, divisor)
+        roles = {Role.X: partial, Role.OUT: out}
+        return jobs.reduction(roles, jobs.bare_sum(self.dtype), constant_axes(out), divisor)
 
     def in_pieces(
         self,
@@ -45,7 +43,7 @@ class Scratch:
         work: Callable[[Roles], list[Job]],
     ) -> list[Job]:
         """The jobs of `work`, on slices so thin that the temporaries it `needs` fit."""
-        x, out, shapes = roles["x"], roles["out"], needs(roles)
+        x, out, shapes = roles[Role.X], roles[Role.OUT], needs(roles)
         pieces = ceil_div(self.bytes_for(*shapes), self.room)
         if pieces <= 1:
             return work(roles)
@@ -62,10 +60,14 @@ class Scratch:
         for piece, start in enumerate(starts):
             part = {role: _sliced(view, axis, start, length) for role, view in roles.items()}
             if partial:
-                part["out"] = _sliced(partial, axis, piece, 1)
+                part[Role.OUT] = _sliced(partial, axis, piece, 1)
             self.used = used
             planned += self.in_pieces(part, needs, work)
         return [*planned, self.add_up(partial, out)] if partial else planned
+
+
+def constant_axes(view: View) -> list[int]:
+    return [d for d, size in enumerate(view.shape) if size == 1]
 
 
 def _sliced(view: View, axis: int, start: int, length: int) -> View:

@@ -10,46 +10,43 @@ from typing import NamedTuple
 import numpy as np
 
 from . import program
-from .jobs import OFFSETS, Segmented, Term, count, merge
-from .operands import ITEMSIZE, Operand, View, accumulator, extent
+from .jobs import SEGMENTS_SHARE, Segmented, Term, Terms, count, memory_budget, merge
+from .operands import ITEMSIZE, Operand, Role, View, accumulator, extent
 from .program import Backend, Program
-
-ALARM = "alarm"  # a word that the forward kernel sets if the offsets are bad, or a null address
 
 
 class SegmentRequest(NamedTuple):
-    """What the caller asked for, checked."""
+    """What the caller asked for, named as in the operators' schemas."""
 
     mean: bool
-    form: str
+    approximate: str
     check: bool = False
     empty: float = 0.0  # the result of a segment with no rows
 
 
 def forward(backend: Backend, views: Mapping[str, View], request: SegmentRequest) -> Program:
-    """From "x" and "offsets" to a dense "out". A call supplies their addresses in job order."""
+    """From "x" and "offsets" to a dense "out"."""
     jobs = []
     if 0 not in views["out"].shape:
-        job = _job(views, Term("gelu", request.form, views["x"].dtype), request.mean)
+        job, alarm = _job(views, request, Term.GELU, None), Operand(Role.ALARM, "alarm", "int32")
         empty = _repeated_bits(request.empty, views["out"].dtype)
-        jobs = [job._replace(operands=(*job.operands, Operand(ALARM, ALARM, "int32")), empty=empty)]
-    launch, scratch_bytes = program.build(backend, jobs, [*views, ALARM])
-    arrays, offsets, rows = len(views), views["offsets"], views["x"].shape[0]
+        jobs = [job._replace(operands=(*job.operands, alarm), empty=empty)]
+    launch, scratch_bytes = program.build(backend, jobs, ["alarm", *views])
+    offsets, offsets_at, rows = views["offsets"], [*views].index("offsets"), views["x"].shape[0]
 
     def run(stream: int, addresses: Sequence[int], alarm: int = 0) -> None:
-        launch(stream, [*addresses[:arrays], alarm, *addresses[arrays:]])
+        launch(stream, [alarm, *addresses])
 
     def run_checked(stream: int, addresses: Sequence[int]) -> None:
         if backend.sets_alarm(lambda alarm: run(stream, addresses, alarm), stream) or not jobs:
-            check_offsets(_values(backend, addresses[OFFSETS], offsets), rows)
+            check_offsets(_values(backend, addresses[offsets_at], offsets), rows)
 
     return Program(run_checked if request.check else run, scratch_bytes)
 
 
 def backward(backend: Backend, views: Mapping[str, View], request: SegmentRequest) -> Program:
     """From those two and "incoming" to x's gradient, "out"."""
-    term = Term("slope", request.form, views["x"].dtype)
-    jobs = [] if 0 in views["x"].shape else [_job(views, term, request.mean)]
+    jobs = [] if 0 in views["x"].shape else [_job(views, request, None, Term.SLOPE)]
     return program.build(backend, jobs, views)
 
 
@@ -67,29 +64,31 @@ def check_offsets(values: np.ndarray, rows: int) -> None:
 
 def seam_bytes(job: Segmented) -> int:
     """The scratch for one boundary between shares of rows: a row of sums on either side."""
-    return 2 * count(job.columns) * ITEMSIZE[accumulator(job.term.dtype)]
+    return 2 * count(job.columns) * ITEMSIZE[accumulator(job.terms.dtype)]
 
 
 def scratch_room(job: Segmented) -> int:
-    """What the memory promise allows, with room for an allocator's rounding."""
-    return max(6 << 20, job.rows * count(job.columns) * ITEMSIZE[job.term.dtype] // 125)
+    return memory_budget(job.rows * count(job.columns) * ITEMSIZE[job.terms.dtype], SEGMENTS_SHARE)
 
 
-def _job(views: Mapping[str, View], term: Term, mean: bool) -> Segmented:
+def _job(
+    views: Mapping[str, View], request: SegmentRequest, summed: Term | None, stored: Term | None
+) -> Segmented:
     x, out, offsets = views["x"], views["out"], views["offsets"]
+    views = {"x": x, "out": out, **views}  # in a job's order
     inner_first = sorted(range(1, len(x.shape)), key=out.strides.__getitem__)
     columns = [
         (x.shape[d], tuple([0 if view is offsets else view.strides[d] for view in views.values()]))
         for d in inner_first
     ]
     return Segmented(
-        tuple([Operand(role, view.array, view.dtype, view.phase) for role, view in views.items()]),
-        term,
+        tuple([Operand(Role(name), name, view.dtype, view.phase) for name, view in views.items()]),
+        Terms(summed, stored, request.approximate, x.dtype),
         merge(columns, len(views)),
         tuple([view.strides[0] for view in views.values()]),
         rows=x.shape[0],
         segments=offsets.shape[0] - 1,
-        mean=mean,
+        mean=request.mean,
     )
 
 

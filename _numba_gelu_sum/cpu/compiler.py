@@ -81,10 +81,9 @@ def _compile(variant: Variant) -> Any:
     from . import kernels, loops, segment_kernels
 
     function = {
-        "add": loops.add,
-        "write": loops.write,
+        "loop": loops.add if variant.terms.summed else loops.write,
         "reduce": kernels.reduce,
-        "backward": kernels.backward,
+        "elementwise": kernels.elementwise,
         "segments": segment_kernels.forward,
         "seams": segment_kernels.seams,
         "segments backward": segment_kernels.backward,

@@ -47,6 +47,7 @@ def _from_address(result: Any) -> Function:
 PAIR_BYTES = 16
 pairs_at = _from_address(types.CPointer(types.UniTuple(types.int64, 2)))
 words_at = _from_address(types.CPointer(types.int64))
+doubles_at = _from_address(types.CPointer(types.float64))
 
 
 @intrinsic
@@ -62,7 +63,7 @@ def stack_memory(typing: Any, size: Any) -> Any:
 
 
 @intrinsic
-def call_loop(typing: Any, address: Any, target: Any, place: Any, length: Any) -> Any:
+def call_loop(typing: Any, address: Any, target: Any, stretches: Any, length: Any) -> Any:
     """Call the C function at `address`, which is one of the `loops`."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:

@@ -9,24 +9,25 @@ from typing import Any
 import numpy as np
 
 from ..core.jobs import OUT, X
-from ..numerics.arithmetic import Arithmetic, Function, bitcast
+from ..numerics.arithmetic import Arithmetic, Function
 from . import sums
 from .copies import offset
 from .intrinsics import (
     PAIR_BYTES,
     call_loop,
+    doubles_at,
     pairs_at,
     pointer_to,
     record_at,
     stack_memory,
     words_at,
 )
-from .launches import AHEAD, BLOCK, LANES, MOST_OPERANDS, Variant, codes
+from .launches import BLOCK, LANES, MOST_OPERANDS, SCALE, Variant, codes
 from .operands import BUFFER_BYTES, address, fetch, is_zero, look_ahead, mark_empty, put
-from .plan import BackwardArguments, ReduceArguments
+from .plan import ElementwiseArguments, ReduceArguments
 
 CARRY_EVERY = 16
-PLACE_BYTES = 8 * (AHEAD + 1)
+STRETCHES_BYTES = 8 * (SCALE + 1)
 
 
 def reader(arguments: Any) -> tuple[Function, int]:
@@ -37,7 +38,7 @@ def reader(arguments: Any) -> tuple[Function, int]:
 
 
 def reduce(variant: Variant) -> Function:
-    arithmetic = Arithmetic(variant.term.dtype)
+    arithmetic = Arithmetic(variant.terms.dtype)
     real, reals_at = arithmetic.real, pointer_to(arithmetic.real)
     carry_all, fold = sums.carrier(arithmetic), sums.folder(real)
     sums_bytes = 2 * LANES * np.dtype(real).itemsize  # a fold reads past its end
@@ -49,8 +50,11 @@ def reduce(variant: Variant) -> Function:
         reduced = kept + plan.kept_rank * PAIR_BYTES
         each = reduced + plan.reduced_rank * PAIR_BYTES - table  # from operand to operand
         recent, totals = stack_memory(sums_bytes), stack_memory(sums_bytes)
-        buffers, place = stack_memory(plan.operands * BUFFER_BYTES), stack_memory(PLACE_BYTES)
-        stretches, corner = words_at(place), words_at(stack_memory(PLACE_BYTES))
+        buffers, stretches = (
+            stack_memory(plan.operands * BUFFER_BYTES),
+            stack_memory(STRETCHES_BYTES),
+        )
+        starts, corner = words_at(stretches), words_at(stack_memory(STRETCHES_BYTES))
         for k in range(plan.operands):
             mark_empty(buffers + k * BUFFER_BYTES)
         repeats, divisor = real(plan.repeats), real(plan.divisor)
@@ -83,13 +87,13 @@ def reduce(variant: Variant) -> Function:
                     if k != OUT:
                         start = corner[k] + offset(step, reduced + k * each, plan.reduced_rank)
                         layout, buffer = table + k * each, buffers + k * BUFFER_BYTES
-                        stretches[k] = fetch(start, layout, buffer, 0, length)
-                        if k == plan.weight and is_zero(stretches[k], layout, length):
+                        starts[k] = fetch(start, layout, buffer, 0, length)
+                        if k == plan.mask and is_zero(starts[k], layout, length):
                             break
                 else:
                     next_step = corner[X] + offset(step + 1, reduced, plan.reduced_rank)
-                    look_ahead(place, buffers, next_step if done + 1 < steps else next_tile)
-                    call_loop(plan.add, recent, place, length)
+                    look_ahead(stretches, buffers, next_step if done + 1 < steps else next_tile)
+                    call_loop(plan.add, recent, stretches, length)
 
             results, spare = recent, totals
             if steps > CARRY_EVERY:
@@ -104,26 +108,39 @@ def reduce(variant: Variant) -> Function:
                 k = plan.operands - 1
                 own = fetch(corner[k], table + k * each, buffers + k * BUFFER_BYTES, 0, lanes)
                 for i in range(lanes):
-                    reals_at(results)[i] /= reals_at(own)[i]
-            if repeats != 1 or divisor != 1:
+                    summed, total = reals_at(results)[i], reals_at(own)[i]
+                    mean = summed / total * repeats
+                    reals_at(results)[i] = real(plan.empty) if summed == total == 0 else mean
+            elif repeats != 1 or divisor != 1:
                 for i in range(lanes):
                     reals_at(results)[i] = reals_at(results)[i] / divisor * repeats
-            stretches[X], out = results, corner[OUT] + part * plan.part_stride
-            put(plan.write, place, out, table + OUT * each, buffers + OUT * BUFFER_BYTES, 0, lanes)
+            starts[X], out = results, corner[OUT] + part * plan.part_stride
+            put(
+                plan.write,
+                stretches,
+                out,
+                table + OUT * each,
+                buffers + OUT * BUFFER_BYTES,
+                0,
+                lanes,
+            )
 
     return kernel
 
 
-def backward(variant: Variant) -> Function:
-    plan_at, table_offset = reader(BackwardArguments)
+def elementwise(variant: Variant) -> Function:
+    plan_at, table_offset = reader(ElementwiseArguments)
     bytes_at = pointer_to(np.int8)
 
     def kernel(task: Any, end: Any, call: Any) -> None:
         plan, table = plan_at(call), call + table_offset
         each = (1 + plan.rank) * PAIR_BYTES
-        buffers, place = stack_memory(plan.operands * BUFFER_BYTES), stack_memory(PLACE_BYTES)
-        stretches, out_layout = words_at(place), table + OUT * each
-        stretches[OUT], size = bitcast(plan.scale), pairs_at(out_layout)[0][0]
+        buffers, stretches = (
+            stack_memory(plan.operands * BUFFER_BYTES),
+            stack_memory(STRETCHES_BYTES),
+        )
+        starts, out_layout = words_at(stretches), table + OUT * each
+        doubles_at(stretches)[SCALE], size = plan.scale, pairs_at(out_layout)[0][0]
         for k in range(plan.operands):
             mark_empty(buffers + k * BUFFER_BYTES)
 
@@ -132,13 +149,13 @@ def backward(variant: Variant) -> Function:
             for k in range(plan.operands - 1, -1, -1):
                 if k != OUT:
                     layout, buffer = table + k * each, buffers + k * BUFFER_BYTES
-                    stretches[k] = fetch(words_at(call)[k], layout, buffer, first, length)
-                    if k == plan.weight and is_zero(stretches[k], layout, length):
+                    starts[k] = fetch(words_at(call)[k], layout, buffer, first, length)
+                    if k == plan.mask and is_zero(starts[k], layout, length):
                         for i in range(length * size):
                             bytes_at(out)[i] = 0
                         break
             else:
-                look_ahead(place, buffers, address(words_at(call)[X], table, first + length))
-                put(plan.write, place, out, out_layout, buffers + OUT * BUFFER_BYTES, 0, length)
+                look_ahead(stretches, buffers, address(words_at(call)[X], table, first + length))
+                put(plan.write, stretches, out, out_layout, buffers + OUT * BUFFER_BYTES, 0, length)
 
     return kernel

@@ -5,13 +5,14 @@ import struct
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from ..core.jobs import Axis, Term, X
-from ..core.operands import ITEMSIZE, Operand, accumulator
+from ..core.jobs import Axis, Term, Terms, X
+from ..core.operands import ITEMSIZE, Operand, Role, accumulator
 
 LANES = 2048  # running sums in a tile: they stay in the first-level cache
 BLOCK = 64  # terms that a loop may compute together
 MOST_OPERANDS = 7
-AHEAD = MOST_OPERANDS  # the word after the operands' addresses in a loop's place
+# A loop's *stretches* are each operand's address, then where x goes on, then a float64 scale.
+AHEAD, SCALE = MOST_OPERANDS, MOST_OPERANDS + 1
 LEAST_SHARED = 1 << 15  # elements that are worth waking other threads for
 
 Pair = tuple[int, int]  # a row of the table, such as an axis's size and stride
@@ -20,9 +21,9 @@ Pair = tuple[int, int]  # a row of the table, such as an axis's size and stride
 class Variant(NamedTuple):
     """What is fixed when a kernel or a loop is compiled."""
 
-    kernel: str  # its name in `compiler`; for a loop, "add" or "write"
-    term: Term
-    operands: tuple[tuple[str, str], ...] = ()  # of a loop: each one's role and dtype
+    kernel: str  # its name in `compiler`; a "loop" sums its term or stores it
+    terms: Terms
+    operands: tuple[tuple[Role, str], ...] = ()  # of a loop: each one's role and dtype
 
 
 class Launch(NamedTuple):
@@ -76,5 +77,7 @@ def layouts(
     ]
 
 
-def identity(dtype: str) -> Term:
-    return Term("identity", "none", accumulator(dtype))
+def result_loop(x: str, out: str) -> Variant:
+    """The loop that rounds the sums of x's dtype to the result's."""
+    terms = Terms(None, Term.IDENTITY, "none", accumulator(x))
+    return Variant("loop", terms, ((Role.X, terms.dtype), (Role.OUT, out)))

@@ -46,22 +46,22 @@ def fetch(start: Any, layout: Any, buffer: Any, first: Any, length: Any) -> Any:
 
 
 @on_integers
-def look_ahead(place: Any, x_buffer: Any, following: Any) -> None:
+def look_ahead(stretches: Any, x_buffer: Any, following: Any) -> None:
     """Tell the loop where x's next stretch starts. If x is gathered, that may be mostly gaps."""
-    stretch = words_at(place)[X]
-    words_at(place)[AHEAD] = stretch if stretch == x_buffer + _HEADER else following
+    stretch = words_at(stretches)[X]
+    words_at(stretches)[AHEAD] = stretch if stretch == x_buffer + _HEADER else following
 
 
 @on_integers
 def put(
-    write: Any, place: Any, start: Any, layout: Any, buffer: Any, first: Any, length: Any
+    write: Any, stretches: Any, start: Any, layout: Any, buffer: Any, first: Any, length: Any
 ) -> None:
     """Have the loop `write` fill `length` elements of the result from the `first`."""
     (size, rank), (columns, step) = pairs_at(layout)[0], pairs_at(layout)[1]
     if step == size and length >= BLOCK and first + length <= columns:
-        call_loop(write, start + first * size, place, length)
+        call_loop(write, start + first * size, stretches, length)
     else:
-        call_loop(write, buffer + _HEADER, place, length)
+        call_loop(write, buffer + _HEADER, stretches, length)
         copies.scatter(buffer + _HEADER, start, layout + PAIR_BYTES, rank, first, length, size)
 
 

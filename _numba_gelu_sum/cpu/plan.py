@@ -18,17 +18,19 @@ from ..core.jobs import (
     Job,
     Reduction,
     X,
+    bare_sum,
     count,
     memory_order,
     merge,
     most_parts,
     partial_bytes,
+    position,
     scaled,
     split,
 )
-from ..core.operands import ITEMSIZE, ceil_div, floor_power_of_two
+from ..core.operands import ITEMSIZE, Role, accumulator, ceil_div, floor_power_of_two
 from . import segment_plan
-from .launches import BLOCK, LANES, LEAST_SHARED, Launch, Pair, Variant, identity, layouts
+from .launches import BLOCK, LANES, LEAST_SHARED, Launch, Pair, Variant, layouts, result_loop
 
 FOLD_LANES = 8  # in a fold's vector
 _FOLD_TERMS = 8  # that one fold adds in a row: more would cost accuracy
@@ -45,7 +47,7 @@ class ReduceArguments(NamedTuple):
     add: int  # the addresses of the two loops
     write: int
     operands: int
-    weight: int  # which of them, or -1
+    mask: int  # which of them is a weight whose zeros may be skipped, or -1
     divided: int  # whether the last is a divisor
     tile_rank: int
     kept_rank: int
@@ -62,14 +64,15 @@ class ReduceArguments(NamedTuple):
     steps: int
     repeats: float
     divisor: float
+    empty: float
 
 
-class BackwardArguments(NamedTuple):
+class ElementwiseArguments(NamedTuple):
     """A task is `LANES` elements. The table holds each operand's layout."""
 
     write: int
     operands: int
-    weight: int
+    mask: int
     elements: int
     rank: int
     scale: float
@@ -86,7 +89,7 @@ class _Tiling(NamedTuple):
 
 def plan(job: Job) -> tuple[Launch, ...]:
     if job.kind == "elementwise":
-        return (_backward(job),)
+        return (_elementwise(job),)
     if job.kind == "segmented":
         return segment_plan.plan(job)
     whole = _reduce(job, 1)
@@ -110,14 +113,14 @@ def _parts(job: Reduction, whole: Launch) -> int:
     return floor_power_of_two(min(max(for_threads, for_width), most))
 
 
-def _backward(job: Elementwise) -> Launch:
+def _elementwise(job: Elementwise) -> Launch:
     elements, own = count(job.axes[X]), layouts(job.operands, job.axes)
     rank = len(own[X]) - 1
     return Launch(
-        Variant("backward", identity("float64")),
-        (Variant("write", job.term, tuple([(one.role, one.dtype) for one in job.operands])),),
+        Variant("elementwise", bare_sum("float64")),
+        (Variant("loop", job.terms, tuple([(one.role, one.dtype) for one in job.operands])),),
         job.operands,
-        BackwardArguments(0, len(job.operands), _weight(job), elements, rank, job.scale),
+        ElementwiseArguments(0, len(job.operands), _mask(job), elements, rank, job.scale),
         [pair for layout in own for pair in layout],
         tasks=ceil_div(elements, LANES),
         elements=elements,
@@ -132,7 +135,10 @@ def _reduce(job: Reduction, parts: int) -> Launch:
     folds = _folds([*[(axis.size, summed) for axis, summed in inner], (piece, cut_is_reduced)])
 
     def tile_axes(k: int) -> tuple[Axis, ...]:
-        of_result = job.operands[k].role in ("out", "divisor")  # these meet the tile once folded
+        of_result = job.operands[k].role in (
+            Role.OUT,
+            Role.DIVISOR,
+        )  # these meet the tile once folded
         axes = [(a.size, (a.strides[k],)) for a, summed in tile if not (summed and of_result)]
         return merge(axes, 1)
 
@@ -143,8 +149,8 @@ def _reduce(job: Reduction, parts: int) -> Launch:
         add=0,
         write=0,
         operands=len(job.operands),
-        weight=_weight(job),
-        divided=job.operands[-1].role == "divisor",
+        mask=_mask(job),
+        divided=job.operands[-1].role == Role.DIVISOR,
         tile_rank=len(own[X]) - 1,
         kept_rank=len(kept),
         reduced_rank=len(reduced),
@@ -160,9 +166,10 @@ def _reduce(job: Reduction, parts: int) -> Launch:
         steps=count(reduced),
         repeats=job.repeats,
         divisor=job.divisor,
+        empty=job.empty,
     )
     return Launch(
-        Variant("reduce", identity(job.term.dtype)),
+        Variant("reduce", bare_sum(job.terms.dtype)),
         _reduce_loops(job),
         job.operands,
         arguments,
@@ -176,11 +183,10 @@ def _reduce(job: Reduction, parts: int) -> Launch:
 
 def _reduce_loops(job: Reduction) -> tuple[Variant, Variant]:
     """The first need not know the result's dtype, so that more jobs share it."""
-    sums, out = identity(job.term.dtype), job.operands[OUT].dtype
-    read = [(one.role, one.dtype) for one in job.operands if one.role != "divisor"]
-    read[OUT] = "out", sums.dtype
-    write = Variant("write", sums, (("x", sums.dtype), ("out", out)))
-    return Variant("add", job.term, tuple(read)), write
+    read = [(one.role, one.dtype) for one in job.operands if one.role != Role.DIVISOR]
+    read[OUT] = Role.OUT, accumulator(job.terms.dtype)
+    write = result_loop(job.terms.dtype, job.operands[OUT].dtype)
+    return Variant("loop", job.terms, tuple(read)), write
 
 
 def _tiling(job: Reduction) -> _Tiling:
@@ -224,6 +230,5 @@ def _folds(tile: Sequence[tuple[int, bool]]) -> list[Pair]:
     return folds
 
 
-def _weight(job: Job) -> int:
-    roles = [operand.role for operand in job.operands]
-    return roles.index("weight") if "weight" in roles else -1
+def _mask(job: Job) -> int:
+    return position(job.operands, Role.WEIGHT) if job.terms.maskable else -1

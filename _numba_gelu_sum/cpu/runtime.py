@@ -9,11 +9,12 @@ import functools
 import mmap
 import struct
 from collections.abc import Callable, Sequence
+from operator import add, itemgetter
 from typing import Any
 
 from ..core.jobs import OUT, Job, Reduction
 from ..core.process import is_forked, libc
-from ..core.program import Launcher
+from ..core.program import Launcher, Sources
 from . import compiler
 from .launches import MOST_OPERANDS, Launch
 from .plan import plan
@@ -39,17 +40,19 @@ class Cpu:
     def fuses(self, job: Reduction) -> bool:
         return False
 
-    def load(self, launch: Launch) -> Launcher:
+    def load(self, launch: Launch, sources: Sources) -> Launcher:
         kernel = _KERNEL(compiler.load(launch.kernel))
         packed = launch.packed([compiler.load(loop) for loop in launch.loops])
         pack_addresses = _address_packer(len(launch.operands))
         tasks, parallel_for = _word(launch.tasks), self._parallel_for if launch.shared else None
-        dense_out_bytes = launch.dense_out_bytes
+        dense_out_bytes, (arrays, offsets) = launch.dense_out_bytes, zip(*sources, strict=True)
+        pick, offsets = itemgetter(*arrays), offsets if any(offsets) else ()  # quicker than a loop
 
         def run(stream: int, addresses: Sequence[int]) -> None:
-            call = pack_addresses(*addresses) + packed
+            starts = [*map(add, pick(addresses), offsets)] if offsets else pick(addresses)
+            call = pack_addresses(*starts) + packed
             if dense_out_bytes >= _HUGE_PAGE * 2:
-                _ask_for_huge_pages(addresses[OUT], dense_out_bytes)
+                _ask_for_huge_pages(starts[OUT], dense_out_bytes)
             # After a fork, OpenMP would wait for ever for the parent's threads.
             if parallel_for is None or is_forked():
                 kernel(_ZERO, tasks, call)

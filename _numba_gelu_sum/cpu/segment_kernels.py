@@ -8,26 +8,40 @@ from typing import Any
 
 import numpy as np
 
-from ..core.jobs import INCOMING, OFFSETS, OUT, X
+from ..core.jobs import OUT, X
+from ..core.operands import Role
 from ..numerics import offsets as _offsets
-from ..numerics.arithmetic import Arithmetic, Function, bitcast
+from ..numerics.arithmetic import Arithmetic, Function
 from ..numerics.offsets import NO_SEGMENT
 from . import copies, sums
-from .intrinsics import PAIR_BYTES, call_loop, pairs_at, pointer_to, stack_memory, words_at
-from .kernels import CARRY_EVERY, PLACE_BYTES, reader
-from .launches import LANES, Variant
+from .intrinsics import (
+    PAIR_BYTES,
+    call_loop,
+    doubles_at,
+    pairs_at,
+    pointer_to,
+    stack_memory,
+    words_at,
+)
+from .kernels import CARRY_EVERY, STRETCHES_BYTES, reader
+from .launches import LANES, SCALE, Variant
 from .operands import BUFFER_BYTES, address, fetch, look_ahead, mark_empty, put
-from .segment_plan import Arguments
+from .segment_plan import BACKWARD_LOOP, Arguments
 
-_ALARM, _SUMS = OFFSETS + 1, OFFSETS + 2
-_WEIGHT = OFFSETS  # the backward loop has a weight where the job has its offsets
+_WEIGHT, _INCOMING = map(BACKWARD_LOOP.index, (Role.WEIGHT, Role.INCOMING))
 _plan_at, _TABLE = reader(Arguments)
 _jit, _int32_at = Arithmetic("float64").jit, pointer_to(np.int32)
 
 
 @_jit
 def _offsets_of(plan: Any, call: Any) -> Any:
-    return words_at(call)[OFFSETS], plan.offsets_step, plan.entries, plan.rows, plan.offsets_size
+    return (
+        words_at(call)[plan.offsets],
+        plan.offsets_step,
+        plan.entries,
+        plan.rows,
+        plan.offsets_size,
+    )
 
 
 @_jit
@@ -61,8 +75,8 @@ def _empty_filler() -> Function:
             while end == start and segment < last:
                 segment += 1
                 end = _read(offsets[0] + segment * offsets[1], offsets)
-            if not 0 <= start <= end <= plan.rows and words_at(call)[_ALARM]:
-                _int32_at(words_at(call)[_ALARM])[0] = 1
+            if not 0 <= start <= end <= plan.rows and words_at(call)[plan.alarm]:
+                _int32_at(words_at(call)[plan.alarm])[0] = 1
             empty = segment - first - (end != start)
             if empty:
                 target = words_at(call)[OUT] + first * plan.columns * size
@@ -82,7 +96,7 @@ def _averager(real: Any) -> Function:
 
 
 def forward(variant: Variant) -> Function:
-    arithmetic = Arithmetic(variant.term.dtype)
+    arithmetic = Arithmetic(variant.terms.dtype)
     real, reals_at = arithmetic.real, pointer_to(arithmetic.real)
     size = np.dtype(real).itemsize
     carry_all, add_rows, average = sums.carrier(arithmetic), sums.row_adder(real), _averager(real)
@@ -91,7 +105,7 @@ def forward(variant: Variant) -> Function:
     def kernel(task: Any, end_task: Any, call: Any) -> None:
         plan, x_layout = _plan_at(call), call + _TABLE
         offsets, out_layout = _offsets_of(plan, call), x_layout + (1 + plan.rank) * PAIR_BYTES
-        x, out, place = words_at(call)[X], words_at(call)[OUT], stack_memory(PLACE_BYTES)
+        x, out, stretches = words_at(call)[X], words_at(call)[OUT], stack_memory(STRETCHES_BYTES)
         terms = stack_memory(BUFFER_BYTES)
         recent = stack_memory(BUFFER_BYTES)
         results = stack_memory(BUFFER_BYTES)
@@ -112,8 +126,8 @@ def forward(variant: Variant) -> Function:
                 wanted = segment * plan.columns + column
                 if wanted != position + waiting or waiting + width > LANES:
                     if waiting:
-                        words_at(place)[X] = results
-                        put(plan.write, place, out, out_layout, out_buffer, position, waiting)
+                        words_at(stretches)[X] = results
+                        put(plan.write, stretches, out, out_layout, out_buffer, position, waiting)
                     position, waiting = wanted, 0
 
                 totals, limit, begun = results + waiting * size, min(end, stop), row
@@ -122,10 +136,10 @@ def forward(variant: Variant) -> Function:
                         stretch, stretch_end = row, min(row + stretch_rows, stop)
                         length = (stretch_end - row) * width
                         at = row * plan.columns + column
-                        words_at(place)[X] = fetch(x, x_layout, x_buffer, at, length)
+                        words_at(stretches)[X] = fetch(x, x_layout, x_buffer, at, length)
                         following = address(x, x_layout, stretch_end * plan.columns + column)
-                        look_ahead(place, x_buffer, following)
-                        call_loop(plan.terms, terms, place, length)
+                        look_ahead(stretches, x_buffer, following)
+                        call_loop(plan.terms, terms, stretches, length)
                     # The first few rows go straight to the totals, and the rest by way of `recent`.
                     done, since_carry = row - begun, (row - begun) % CARRY_EVERY
                     rows = min(limit - row, stretch_end - row, CARRY_EVERY - since_carry)
@@ -138,7 +152,9 @@ def forward(variant: Variant) -> Function:
 
                 if start < first or end > stop:
                     side = 2 * share - (start < first)
-                    piece = reals_at(words_at(call)[_SUMS] + (side * plan.columns + column) * size)
+                    piece = reals_at(
+                        words_at(call)[plan.pieces] + (side * plan.columns + column) * size
+                    )
                     for i in range(width):
                         piece[i] = reals_at(totals)[i]
                 else:
@@ -146,31 +162,31 @@ def forward(variant: Variant) -> Function:
                         average(totals, width, end - start)
                     waiting += width
         if waiting:
-            words_at(place)[X] = results
-            put(plan.write, place, out, out_layout, out_buffer, position, waiting)
+            words_at(stretches)[X] = results
+            put(plan.write, stretches, out, out_layout, out_buffer, position, waiting)
 
     return kernel
 
 
 def seams(variant: Variant) -> Function:
     """A task adds up the segment that begins in its share and crosses the seam after it, if any."""
-    arithmetic = Arithmetic(variant.term.dtype)
+    arithmetic = Arithmetic(variant.terms.dtype)
     size, reals_at = np.dtype(arithmetic.real).itemsize, pointer_to(arithmetic.real)
     carry, average = arithmetic.carry(), _averager(arithmetic.real)
 
     def kernel(task: Any, end_task: Any, call: Any) -> None:
-        plan, place = _plan_at(call), stack_memory(PLACE_BYTES)
+        plan, stretches = _plan_at(call), stack_memory(STRETCHES_BYTES)
         offsets, out_layout = _offsets_of(plan, call), call + _TABLE + (1 + plan.rank) * PAIR_BYTES
         totals = stack_memory(BUFFER_BYTES)
         recent = stack_memory(BUFFER_BYTES)
         buffer = stack_memory(BUFFER_BYTES)
-        words_at(place)[X], total, rest = totals, reals_at(totals), reals_at(recent)
+        words_at(stretches)[X], total, rest = totals, reals_at(totals), reals_at(recent)
         for one in range(task, end_task):
             share, first, stop, column, width = _area(one, plan)
             segment, start, end = _find(offsets, NO_SEGMENT, 0, stop - 1)
             if not (0 <= segment < plan.entries - 1 and start >= first and end > stop):
                 continue
-            pieces = reals_at(words_at(call)[_SUMS] + column * size)
+            pieces = reals_at(words_at(call)[plan.pieces] + column * size)
             for i in range(width):
                 total[i], rest[i] = pieces[2 * share * plan.columns + i], 0
             for seam in range(share, (end - 1) // plan.share):
@@ -180,7 +196,7 @@ def seams(variant: Variant) -> Function:
             if plan.mean:
                 average(totals, width, end - start)
             position = segment * plan.columns + column
-            put(plan.write, place, words_at(call)[OUT], out_layout, buffer, position, width)
+            put(plan.write, stretches, words_at(call)[OUT], out_layout, buffer, position, width)
 
     return kernel
 
@@ -189,18 +205,18 @@ def backward(variant: Variant) -> Function:
     """Each element of a stretch gets its segment's incoming gradient, and a weight: 1, one over
     the length for a mean, or 0 outside every segment.
     """
-    real = Arithmetic(variant.term.dtype).real
+    real = Arithmetic(variant.terms.dtype).real
     size, reals_at = np.dtype(real).itemsize, pointer_to(real)
 
     def kernel(task: Any, end_task: Any, call: Any) -> None:
         plan, x_layout = _plan_at(call), call + _TABLE
         offsets, each = _offsets_of(plan, call), (1 + plan.rank) * PAIR_BYTES
         out_layout, incoming_layout = x_layout + each, x_layout + 2 * each
-        incoming_size, place = pairs_at(incoming_layout)[0][0], stack_memory(PLACE_BYTES)
+        incoming_size, stretches = pairs_at(incoming_layout)[0][0], stack_memory(STRETCHES_BYTES)
         x_buffer, out_buffer = stack_memory(BUFFER_BYTES), stack_memory(BUFFER_BYTES)
         weights, spread = stack_memory(BUFFER_BYTES), stack_memory(BUFFER_BYTES)
-        stretches, addresses = words_at(place), words_at(call)
-        stretches[OUT], stretches[_WEIGHT], stretches[INCOMING] = bitcast(1.0), weights, spread
+        starts, addresses = words_at(stretches), words_at(call)
+        starts[_WEIGHT], starts[_INCOMING], doubles_at(stretches)[SCALE] = weights, spread, 1.0
         mark_empty(x_buffer)
 
         for one in range(task, end_task):
@@ -216,7 +232,7 @@ def backward(variant: Variant) -> Function:
                         weight = real(0)
                         if 0 <= segment < plan.entries - 1:
                             weight = real(1) / real(end - start if plan.mean else 1)
-                            source = addresses[INCOMING] + segment * plan.incoming_step
+                            source = addresses[plan.incoming] + segment * plan.incoming_step
                             axes, target = incoming_layout + PAIR_BYTES, spread + at * incoming_size
                             copies.gather(
                                 target, source, axes, plan.rank, column, rows * width, incoming_size
@@ -227,9 +243,9 @@ def backward(variant: Variant) -> Function:
                         filled_by = segment if row == stretch else NO_SEGMENT
                     row += rows
                 position, length = stretch * plan.columns + column, (row - stretch) * width
-                stretches[X] = fetch(addresses[X], x_layout, x_buffer, position, length)
+                starts[X] = fetch(addresses[X], x_layout, x_buffer, position, length)
                 following = address(addresses[X], x_layout, row * plan.columns + column)
-                look_ahead(place, x_buffer, following)
-                put(plan.write, place, addresses[OUT], out_layout, out_buffer, position, length)
+                look_ahead(stretches, x_buffer, following)
+                put(plan.write, stretches, addresses[OUT], out_layout, out_buffer, position, length)
 
     return kernel

@@ -7,14 +7,16 @@ holds for each seam a row of sums before it and one after it, and a second pass 
 
 from typing import NamedTuple
 
-from ..core.jobs import INCOMING, OFFSETS, OUT, PARTIALS, Axis, Segmented, X, count, merge
-from ..core.operands import ITEMSIZE, Operand, accumulator, ceil_div
+from ..core.jobs import OUT, PARTIALS, Axis, Segmented, Term, X, bare_sum, count, merge, position
+from ..core.operands import ITEMSIZE, Operand, Role, accumulator, ceil_div
 from ..core.segments import scratch_room, seam_bytes
-from .launches import LANES, LEAST_SHARED, Launch, Variant, identity, layouts
+from .launches import LANES, LEAST_SHARED, Launch, Variant, layouts, result_loop
 
 _SMALL_TASK, _FEW_TASKS = 1 << 12, 32  # elements that are worth a task, up to so many tasks
 _LARGE_TASK, _MOST_TASKS = 1 << 17, 256  # more are costly, since one thread may join their seams
 _LEAST_ROWS = 8  # in a share
+# The backward kernel makes these operands for its loop. The weight is 0 outside every segment.
+BACKWARD_LOOP = Role.X, Role.OUT, Role.WEIGHT, Role.INCOMING
 
 
 class Arguments(NamedTuple):
@@ -22,6 +24,10 @@ class Arguments(NamedTuple):
 
     terms: int  # the addresses of the two loops
     write: int
+    offsets: int  # which operands these are
+    alarm: int
+    pieces: int
+    incoming: int
     rank: int
     offsets_step: int
     offsets_size: int
@@ -37,22 +43,22 @@ class Arguments(NamedTuple):
 
 
 def plan(job: Segmented) -> tuple[Launch, ...]:
-    x, out, sums = job.operands[X].dtype, job.operands[OUT].dtype, accumulator(job.term.dtype)
-    if job.term.function == "slope":
-        roles = ("x", x), ("out", out), ("weight", sums), ("incoming", job.operands[INCOMING].dtype)
-        write = Variant("write", job.term, roles)  # it computes its own terms
+    x, out, sums = job.operands[X].dtype, job.operands[OUT].dtype, accumulator(job.terms.dtype)
+    if job.terms.summed is None:
+        dtypes = x, out, sums, job.operands[position(job.operands, Role.INCOMING)].dtype
+        write = Variant("loop", job.terms, tuple(zip(BACKWARD_LOOP, dtypes, strict=True)))
         return (_launch(job, "segments backward", (write, write)),)
 
-    terms = Variant("write", job.term, (("x", x), ("out", sums)))
-    write = Variant("write", identity(sums), (("x", sums), ("out", out)))
-    first = _launch(job, "segments", (terms, write))
+    stored = job.terms._replace(summed=None, stored=Term.GELU)  # in a buffer, for the kernel to add
+    terms = Variant("loop", stored, ((Role.X, x), (Role.OUT, sums)))
+    first = _launch(job, "segments", (terms, result_loop(x, out)))
     seams = ceil_div(job.rows, first.arguments.share) - 1
     if seams < 1:
         return (first,)
-    operands = *job.operands, Operand("sums", PARTIALS, sums)
+    operands = *job.operands, Operand(Role.PIECES, PARTIALS, sums)
     first = first._replace(operands=operands, partial_bytes=seams * seam_bytes(job))
     return first, first._replace(
-        kernel=Variant("seams", identity(sums)),
+        kernel=Variant("seams", bare_sum(sums)),
         tasks=seams * first.arguments.chunks,
         elements=2 * seams * first.arguments.columns,
         dense_out_bytes=0,
@@ -60,23 +66,28 @@ def plan(job: Segmented) -> tuple[Launch, ...]:
 
 
 def _launch(job: Segmented, kernel: str, loops: tuple[Variant, Variant]) -> Launch:
-    columns, backward = count(job.columns), job.term.function == "slope"
+    columns, backward = count(job.columns), job.terms.summed is None
     elements = (job.rows + (0 if backward else job.segments)) * columns
     few, many = min(elements // _SMALL_TASK, _FEW_TASKS), min(elements // _LARGE_TASK, _MOST_TASKS)
     chunks, most_shares = ceil_div(columns, LANES), 1 + scratch_room(job) // seam_bytes(job)
     shares = ceil_div(max(few, many), chunks) if elements >= LEAST_SHARED else 1
 
+    offsets, incoming = (position(job.operands, role) for role in (Role.OFFSETS, Role.INCOMING))
     out_rows = job.rows if backward else job.segments
     rows = {X: (job.rows, job.steps[X]), OUT: (out_rows, job.steps[OUT])}
     if backward:  # each of its rows is repeated for all those of a segment
-        rows[INCOMING] = job.rows, 0
+        rows[incoming] = job.rows, 0
     own = layouts([job.operands[k] for k in rows], [_flat(job, k, *rows[k]) for k in rows])
     arguments = Arguments(
         terms=0,
         write=0,
+        offsets=offsets,
+        alarm=position(job.operands, Role.ALARM),
+        pieces=len(job.operands),  # `plan` appends it
+        incoming=incoming,
         rank=len(own[X]) - 1,
-        offsets_step=job.steps[OFFSETS],
-        offsets_size=ITEMSIZE[job.operands[OFFSETS].dtype],
+        offsets_step=job.steps[offsets],
+        offsets_size=ITEMSIZE[job.operands[offsets].dtype],
         entries=job.segments + 1,
         rows=job.rows,
         columns=columns,
@@ -85,10 +96,10 @@ def _launch(job: Segmented, kernel: str, loops: tuple[Variant, Variant]) -> Laun
         tasks=shares * chunks,
         mean=job.mean,
         empty=job.empty,
-        incoming_step=job.steps[INCOMING] if backward else 0,
+        incoming_step=job.steps[incoming] if backward else 0,
     )
     return Launch(
-        *(Variant(kernel, identity(job.term.dtype)), loops, job.operands),
+        *(Variant(kernel, bare_sum(job.terms.dtype)), loops, job.operands),
         arguments,
         [pair for layout in own for pair in layout],
         tasks=arguments.tasks,

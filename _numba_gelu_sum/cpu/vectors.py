@@ -63,7 +63,7 @@ def repeater(element: Any, size: int) -> Function:
 
 
 def computer(lane: Function, real: Any, element: Any, lanes: int) -> Function:
-    """(place, first) -> the vector of lane(place, i) from i = first, which computes in `real`.
+    """(stretches, first) -> the vector of lane(stretches, i) from i = first, computed in `real`.
 
     A polynomial is one long chain of dependent instructions. A vector that fills several registers
     gives the processor several chains to work on at once.
@@ -73,9 +73,9 @@ def computer(lane: Function, real: Any, element: Any, lanes: int) -> Function:
     hints = {"vectorize.width": width, "interleave.count": lanes // width, "unroll.disable": None}
 
     @intrinsic
-    def compute(typing: Any, place: Any, first: Any) -> Any:
+    def compute(typing: Any, stretches: Any, first: Any) -> Any:
         function = typing.resolve_value_type(lane)
-        called = typing.resolve_function_type(function, (place, types.int64), {})
+        called = typing.resolve_function_type(function, (stretches, types.int64), {})
 
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             builder.function.attributes.add("nounwind")  # llvmlite drops a lone `alignstack`
@@ -94,7 +94,7 @@ def computer(lane: Function, real: Any, element: Any, lanes: int) -> Function:
             whole = builder.bitcast(results, context.get_value_type(vector).as_pointer())
             return builder.load(whole, align=1)
 
-        return vector(place, types.int64), generate
+        return vector(stretches, types.int64), generate
 
     return compute
 

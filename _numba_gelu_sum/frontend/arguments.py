@@ -1,95 +1,73 @@
-"""The checks of a call that need no address. torch.compile traces this file."""
+"""The checks of single arguments. torch.compile traces this file."""
 
 import inspect
+import math
 import operator
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ..core.operands import FLOATS, ITEMSIZE, result_shape
-from ..core.passes import Request
+from ..core.operands import FLOATS, ITEMSIZE
 
 NAMES = {getattr(torch, name): name for name in ITEMSIZE}
 DTYPES = {name: dtype for dtype, name in NAMES.items() if name in FLOATS}
-_ACCEPTED = "float16, bfloat16, float32 or float64"
 
 
-def present(x: Any, out: Any = None, weight: Any = None, bias: Any = None) -> dict[str, Any]:
-    """A call's arrays by their names, in the order in which a program takes their addresses."""
-    arrays = {"x": x}
-    if out is not None:
-        arrays["out"] = out
-    if weight is not None:
-        arrays["weight"] = weight
-    if bias is not None:
-        arrays["bias"] = bias
-    return arrays
+class Accepted(NamedTuple):
+    """The dtypes that an argument may have."""
+
+    names: tuple[str, ...]
+    in_words: str
 
 
-def check_tensor_call(
-    arrays: Mapping[str, Any], dim: Any, keepdim: Any, mean: bool, form: Any, dtype: Any
-) -> tuple[Request, torch.dtype]:
-    """The request, and the result's dtype. `arrays` holds the call's arrays by their names."""
-    x = arrays["x"]
-    check_dense(x, "x")
-    dtype_name(x.dtype, "x's dtype")
-    checked = request(x.dim(), dim, keepdim, mean, form)
-    dtype = result_dtype(x, mean, dtype)
-    check_weight_and_bias(arrays)
-    if "out" in arrays:
-        out = arrays["out"]
-        check_beside(x, out, "out")
-        shape = result_shape(x.shape, checked.dims, checked.keepdim)
-        check_out_matches(out.shape, out.dtype, shape, dtype)
-    return checked, dtype
+FLOAT = Accepted(tuple(FLOATS), "float16, bfloat16, float32 or float64")
+REAL = Accepted(tuple(ITEMSIZE), f"bool, an integer, {FLOAT.in_words}")
+INDEX = Accepted(("int32", "int64"), "int32 or int64")
 
 
-def result_dtype(x: Tensor, mean: bool, dtype: Any) -> torch.dtype:
-    if dtype is not None:
-        return DTYPES[dtype_name(dtype, "dtype")]
-    if not mean and x.is_cuda and torch.is_autocast_enabled("cuda") and x.dtype != torch.float64:
-        return torch.float32  # CUDA's autocast widens a sum, and leaves a mean alone
-    return x.dtype
+def dtype_name(dtype: Any, argument: str, accepted: Accepted = FLOAT) -> str:
+    """A PyTorch or NumPy dtype by name."""
+    if isinstance(dtype, torch.dtype):
+        name = NAMES.get(dtype, "")
+    elif isinstance(dtype, str) and dtype in DTYPES:
+        name = dtype
+    else:
+        try:
+            name = np.dtype(dtype).name
+        except (TypeError, ValueError):
+            name = ""
+    if name not in accepted.names:
+        raise TypeError(f"{argument} must be {accepted.in_words}, got {dtype}")
+    return name
 
 
-def check_operator_call(given: Mapping[str, Tensor], options: Sequence[Any]) -> Request:
-    """Anyone can call an operator, so it checks again."""
-    x, (divisor, dim, keepdim, form) = given["x"], options
-    dtype_name(x.dtype, "x's dtype")
-    check_weight_and_bias(given)
-    return request(x.dim(), dim, keepdim, False, form)._replace(divisor=divisor)
+def check_dense(tensor: Any, argument: str) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{argument} must be a tensor, as x is, got {type(tensor).__name__}")
+    if tensor.is_nested:
+        raise TypeError(f"{argument} must be a dense tensor, got a nested one")
+    if type(tensor) is not Tensor and isinstance(tensor, torch.masked.MaskedTensor):
+        raise TypeError(f"{argument} must be a dense tensor, got a masked one")
+    if tensor.layout != torch.strided:
+        raise TypeError(f"{argument} must be a dense tensor, got layout {tensor.layout}")
 
 
-def check_backward_call(given: Mapping[str, Tensor], options: Sequence[Any], of: str) -> Request:
-    """Also for autograd's own calls: `x.data` may have been replaced since the forward pass."""
-    checked, x, incoming = check_operator_call(given, options), given["x"], given["incoming"]
-    check_incoming(incoming, result_shape(x.shape, checked.dims, checked.keepdim), x)
-    if of == "incoming" or of not in given or not given[of].is_floating_point():
-        raise ValueError(f'of must be "x", or a float "weight" or "bias" that is given, got {of!r}')
-    return checked
+def may_hold(condition: Any) -> bool:
+    """Of sizes. While a program is traced they may depend on data; its operators check again."""
+    if is_dynamo_compiling() or isinstance(condition, torch.SymBool):
+        from torch.fx.experimental.symbolic_shapes import guard_or_true
+
+        return guard_or_true(condition)
+    return condition
 
 
-def check_incoming(incoming: Tensor, shape: tuple[int, ...], x: Tensor) -> None:
-    dtype_name(incoming.dtype, "incoming's dtype")
-    if (incoming.shape, incoming.device) != (shape, x.device):
-        raise ValueError(
-            f"incoming must have shape {shape} on {x.device}, to match x as it is now, "
-            f"got {tuple(incoming.shape)} on {incoming.device}"
-        )
-
-
-def check_weight_and_bias(tensors: Mapping[str, Any]) -> None:
-    for argument in ("weight", "bias"):
-        if argument in tensors:
-            x, tensor = tensors["x"], tensors[argument]
-            check_beside(x, tensor, argument)
-            dtype_name(tensor.dtype, f"{argument}'s dtype")
-            check_broadcasts(tensor.shape, x.shape, argument)
+def same_shape(shape: Sequence[int], wanted: Sequence[int]) -> bool:
+    return len(shape) == len(wanted) and all(may_hold(n == wanted[d]) for d, n in enumerate(shape))
 
 
 def check_broadcasts(shape: Sequence[int], x_shape: Sequence[int], argument: str) -> None:
@@ -105,48 +83,23 @@ def check_broadcasts(shape: Sequence[int], x_shape: Sequence[int], argument: str
 
 def _broadcasts(shape: Sequence[int], target: Sequence[int]) -> bool:
     # Equality first: it is what a compiler knows of two sizes that it leaves open.
-    return all(size == target[d] or size == 1 for d, size in enumerate(shape))
+    return all(may_hold(size == target[d]) or may_hold(size == 1) for d, size in enumerate(shape))
 
 
-def check_dense(tensor: Tensor, argument: str) -> None:
-    if tensor.is_nested:
-        raise TypeError(f"{argument} must be a dense tensor, got a nested one")
-    if type(tensor) is not Tensor and isinstance(tensor, torch.masked.MaskedTensor):
-        raise TypeError(f"{argument} must be a dense tensor, got a masked one")
-    if tensor.layout != torch.strided:
-        raise TypeError(f"{argument} must be a dense tensor, got layout {tensor.layout}")
+def flag(value: Any, argument: str) -> bool:
+    if not isinstance(value, (int, np.bool_)):
+        raise TypeError(f"{argument} must be a bool, got {value!r}")
+    return bool(value)
 
 
-def check_beside(x: Tensor, tensor: Any, argument: str) -> None:
-    """Another array of the call must be a dense tensor on x's device."""
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{argument} must be a tensor, as x is, got {type(tensor).__name__}")
-    check_dense(tensor, argument)
-    if tensor.device != x.device:
-        raise ValueError(f"{argument} must be on {x.device}, as x is, got {tensor.device}")
-
-
-def check_out_matches(shape: Any, dtype: Any, wanted_shape: Any, wanted_dtype: Any) -> None:
-    if tuple(shape) != tuple(wanted_shape):
-        raise ValueError(f"out must have shape {tuple(wanted_shape)}, got {tuple(shape)}")
-    if dtype != wanted_dtype:
-        raise ValueError(f"out must have dtype {wanted_dtype}, got {dtype}")
-
-
-def request(rank: int, dim: Any, keepdim: Any, mean: bool, approximate: Any) -> Request:
-    check_options(keepdim, approximate)
-    return Request(_dims(dim, rank), bool(keepdim), None if mean else 1, approximate)
-
-
-def check_options(keepdim: Any, approximate: Any) -> None:
-    if not isinstance(keepdim, (int, np.bool_)):
-        raise TypeError(f"keepdim must be a bool, got {keepdim!r}")
+def checked_keepdim(keepdim: Any) -> bool:
+    kept = flag(keepdim, "keepdim")
     if keepdim not in (0, 1) and not is_dynamo_compiling():  # it cannot trace a warning
         _warn_caller(
             f"keepdim={keepdim} is taken as True. To reduce several axes, give dim as a tuple, "
             f"such as ({keepdim - 1}, {keepdim})"
         )
-    check_form(approximate)
+    return kept
 
 
 def _warn_caller(message: str) -> None:
@@ -156,9 +109,24 @@ def _warn_caller(message: str) -> None:
     warnings.warn(message, stacklevel=level)
 
 
-def check_form(approximate: Any) -> None:
+def checked_form(approximate: Any) -> str:
     if not isinstance(approximate, str) or approximate not in ("none", "tanh"):
         raise ValueError(f'approximate must be "none" or "tanh", got {approximate!r}')
+    return approximate
+
+
+def checked_empty(empty: Any) -> float:
+    if not isinstance(empty, (float, int, np.floating, np.integer)):
+        raise TypeError(f"empty must be a number, got {empty!r}")
+    # One NaN and one zero, so that requests are equal exactly if their results are.
+    return float(empty) + 0.0 if empty == empty else math.nan
+
+
+def as_text(number: float) -> str:
+    """For an operator's argument: AOTInductor stores those as JSON, which has no inf or NaN."""
+    if is_dynamo_compiling():  # it leaves a number open once that has changed
+        number = torch.fx.experimental.symbolic_shapes.guard_scalar(number)
+    return str(number)
 
 
 def integers(dim: Any) -> tuple[int, ...]:
@@ -174,31 +142,8 @@ def integers(dim: Any) -> tuple[int, ...]:
     return tuple(axes)
 
 
-def dtype_name(dtype: Any, argument: str) -> str:
-    """A PyTorch or NumPy dtype by name. Only a weight's and offsets' are other than floats."""
-    if isinstance(dtype, torch.dtype):
-        name = NAMES.get(dtype)
-    elif isinstance(dtype, str) and dtype in DTYPES:
-        name = dtype
-    else:
-        try:
-            name = np.dtype(dtype).name
-        except (TypeError, ValueError):
-            name = None
-    if argument == "offsets's dtype":
-        if name not in ("int32", "int64"):
-            raise TypeError(f"offsets must be int32 or int64, got {dtype}")
-        return name
-    if name is not None and name in DTYPES:
-        return name
-    if argument != "weight's dtype":
-        raise TypeError(f"{argument} must be {_ACCEPTED}, got {dtype}")
-    if name is None or name not in ITEMSIZE:
-        raise TypeError(f"{argument} must be bool, an integer, {_ACCEPTED}, got {dtype}")
-    return name
-
-
-def _dims(dim: Any, rank: int) -> tuple[int, ...]:
+def checked_axes(dim: Any, rank: int) -> tuple[int, ...]:
+    """In rising order, counted from 0."""
     if type(dim) is int and 0 <= dim < rank:
         return (dim,)
     limit = max(rank, 1)  # as in PyTorch, a 0-d input takes 0 and -1

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from ..core.operands import ITEMSIZE, PACKET, View, dense_strides
-from .arguments import NAMES, dtype_name
+from .arguments import NAMES, Accepted, dtype_name
 
 
 def describe_tensor(tensor: Tensor, argument: str) -> tuple[int, View]:
@@ -29,7 +29,9 @@ def describe_by_strides(tensor: Tensor, argument: str) -> tuple[int, View]:
     return _describe(argument, NAMES[tensor.dtype], tensor.data_ptr(), shape, strides)
 
 
-def describe_array(array: Any, interface: Mapping[str, Any], argument: str) -> tuple[int, View]:
+def describe_array(
+    array: Any, interface: Mapping[str, Any], argument: str, accepted: Accepted
+) -> tuple[int, View]:
     """`interface` is its `__cuda_array_interface__` or NumPy's `__array_interface__`."""
     masked = getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())  # `np.ma` would import it
     if interface.get("mask") is not None or isinstance(array, masked):
@@ -41,29 +43,34 @@ def describe_array(array: Any, interface: Mapping[str, Any], argument: str) -> t
     # Numba exports a broadcast array as if it were contiguous.
     strides = array.strides if is_numba_array(array) else interface.get("strides")
     layout = tuple(interface["shape"]), tuple(strides or ())
-    view = _array_view(argument, typestr, *layout, address and PACKET + address % PACKET)
+    view = _array_view(
+        argument,
+        _dtype_name(typestr, argument, accepted),
+        *layout,
+        address and PACKET + address % PACKET,
+    )
     return address if 0 not in view.shape else 0, view
 
 
 @functools.lru_cache(256)
 def _array_view(
-    argument: str, typestr: str, shape: tuple[int, ...], strides: tuple[int, ...], address: int
+    argument: str, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...], address: int
 ) -> View:
     """`address` need only be null or aligned as the real one is, so that calls share a result."""
-    dtype = typestr if typestr == "bfloat16" else _dtype_name(typestr, argument)
     if (strides and len(strides) != len(shape)) or min(shape, default=0) < 0:
         raise ValueError(f"{argument} must have a stride for each size, got {strides} for {shape}")
     return _describe(argument, dtype, address, tuple(map(int, shape)), strides)[1]
 
 
 def is_numba_array(array: Any) -> bool:
+    """Of numba-cuda or of its successor, numba-cuda-mlir."""
     return getattr(array, "__cuda_ndarray__", False)
 
 
-def _dtype_name(typestr: str, argument: str) -> str:
-    dtype = np.dtype(typestr)
-    name = dtype_name(dtype, f"{argument}'s dtype")
-    if not dtype.isnative:
+@functools.cache
+def _dtype_name(typestr: str, argument: str, accepted: Accepted) -> str:
+    name = dtype_name(typestr, argument, accepted)
+    if name != "bfloat16" and not np.dtype(typestr).isnative:
         raise ValueError(f"{argument} must be in native byte order, got {typestr}")
     return name
 

@@ -1,107 +1,176 @@
-"""The operators that PyTorch sees: their schemas, and how to call them and read a call.
+"""The operators that PyTorch sees, with all that they do derived from an `Operation`.
 
-Exported programs name these operators, so their schemas must not change. `divisor` is 1 for a
-sum and None for a mean; a shard of a mean is given the count of the whole. Each weighted operator
-appends to the arguments of the plain one, so one function serves both.
+Saved programs name them, so their schemas must never change. A parameter is a tensor, a field of
+the operation's request, `dtype`, or `of`: the input whose gradient a backward operator gives. One
+with two results gives x's gradient too.
 """
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch.autograd import forward_ad
 
-from ..core.passes import Request
-from .arguments import present
+from . import tensors, torch_internals
+from .autograd import record
+from .operation import Call, Operation, Tensors, as_returned, check_tensors, unfused_results
+from .tensors import PLAIN
+from .torch_internals import entry_point, in_a_mode
 
-Maybe = Tensor | None
-_OPTIONS = "SymInt? divisor, int[] dim, bool keepdim, str approximate"
-_FORWARD = f"Tensor x, {_OPTIONS}, ScalarType dtype"
-_BACKWARD = f"Tensor incoming, Tensor x, {_OPTIONS}"
-_WEIGHTED = "Tensor? weight, Tensor? bias"
 # A reloader may import the library again. The operators stay those of the first import.
-FIRST_IMPORT = not hasattr(torch.ops.numba_gelu_sum, "gelu_reduce")
-library = torch.library.Library("numba_gelu_sum", "FRAGMENT")
+_FIRST_IMPORT = not hasattr(torch.ops.numba_gelu_sum, "gelu_reduce")
+_library = torch.library.Library("numba_gelu_sum", "FRAGMENT")
+OPERATORS: list["Operator"] = []
 
 
-def define(name: str, parameters: str, results: str = "Tensor") -> Any:
-    if FIRST_IMPORT:
-        library.define(f"{name}({parameters}) -> {results}", tags=(torch.Tag.pt2_compliant_tag,))
-    return getattr(torch.ops.numba_gelu_sum, name).default
+def define(operation: Operation, name: str, parameters: str, results: int = 1) -> Any:
+    """An operator that works in eager code, compilers, autograd, transforms and exports."""
+    if _FIRST_IMPORT:
+        schema = f"{name}({parameters}) -> ({', '.join(['Tensor'] * results)})"
+        _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    packet, _, overload_name = name.partition(".")
+    overload = getattr(getattr(torch.ops.numba_gelu_sum, packet), overload_name or "default")
+    OPERATORS.append(operator := Operator(operation, overload, parameters, results))
+    if _FIRST_IMPORT:
+        for device in ("CPU", "CUDA"):
+            _library.impl(overload, operator.kernel, device)
+        _library.impl(overload, operator.autograd_kernel, "Autograd", with_keyset=True)
+        torch.library.register_fake(overload, operator.fake_kernel, lib=_library)
+        torch.library.register_vmap(overload, operator.batched, lib=_library)
+        torch_internals.try_before_dispatch(overload, operator.repeat)
+    return overload
 
 
-gelu_reduce = define("gelu_reduce", _FORWARD)
-gelu_reduce_backward = define("gelu_reduce_backward", _BACKWARD)
-gelu_reduce_weighted = define("gelu_reduce_weighted", f"{_FORWARD}, {_WEIGHTED}")
-# These give the gradient `of` "x", "weight" or "bias". The pair adds x's, for one read of x.
-_OF = f"{_BACKWARD}, {_WEIGHTED}, str of"
-gelu_reduce_weighted_backward = define("gelu_reduce_weighted_backward", _OF)
-gelu_reduce_weighted_backward_pair = define(
-    "gelu_reduce_weighted_backward_pair", _OF, "(Tensor, Tensor)"
-)
-FORWARD = gelu_reduce, gelu_reduce_weighted
-BACKWARD = gelu_reduce_backward, gelu_reduce_weighted_backward, gelu_reduce_weighted_backward_pair
+def prepare_for_dtensors(given: Iterable[Any]) -> None:
+    if any(hasattr(tensor, "device_mesh") for tensor in given):
+        from . import dtensor  # it is slow to import
+
+        dtensor.register(OPERATORS)
 
 
-def forward(x: Tensor, weight: Maybe, bias: Maybe, request: Request, dtype: torch.dtype) -> Tensor:
-    if weight is None and bias is None:
-        return gelu_reduce(x, *request.options(), dtype)
-    return gelu_reduce_weighted(x, *request.options(), dtype, weight, bias)
+class Operator:
+    def __init__(self, operation: Operation, overload: Any, parameters: str, results: int) -> None:
+        self.operation, self.overload, self._results = operation, overload, results
+        types_and_names = [parameter.split() for parameter in parameters.split(",")]
+        self.names = [name for _, name in types_and_names]
+        self._is_tensor = [kind.startswith("Tensor") for kind, _ in types_and_names]
+        # A compiled graph can make a dual tensor that only a slow test reveals. The operator meets
+        # one while that graph is traced, though, and until then `repeat` need not look.
+        self.may_repeat = True
+
+    def parse(self, args: Sequence[Any]) -> tuple[Call, dict[str, Any]]:
+        """The call, not yet checked, and its tensors."""
+        given, options = {}, {}
+        for name, is_tensor, value in zip(self.names, self._is_tensor, args, strict=True):
+            if not is_tensor:
+                options[name] = value
+            elif value is not None:
+                given[name] = value
+        dtype, of = options.pop("dtype", None), (options.pop("of", "x"), "x")[: self._results]
+        request = self.operation.request(**options)
+        return Call(self.operation, request, dtype, of if "incoming" in given else ()), given
+
+    def _split(self, args: Sequence[Any], direct: bool) -> tuple[Hashable, list[Tensor]]:
+        """The question of a call's plan, and its tensors. This is quicker than `parse`."""
+        question, given = [self, direct], []
+        for is_tensor, value in zip(self._is_tensor, args):  # noqa: B905 (`strict` is slow)
+            if is_tensor and value is not None:
+                given.append(value)
+                value = True
+            elif isinstance(value, list):
+                value = tuple(value)
+            question.append(value if value == value else math.nan)  # only this NaN finds itself
+        return tuple(question), given
+
+    @entry_point
+    def kernel(self, *args: Any, direct: bool = False) -> Any:
+        question, given = self._split(args, direct)
+        ready = tensors.recall(question, given) or tensors.plan_anew(question, *self.parse(args))
+        return ready[0].run(ready[1])
+
+    def repeat(self, args: Sequence[Any]) -> Any:
+        """The results, if `autograd_kernel` has launched just such a call directly.
+
+        This spares a compiled graph the dispatcher, which costs several times the launch.
+        """
+        if len(args) != len(self.names) or type(args[0]) not in PLAIN or in_a_mode():
+            return prepare_for_dtensors(args)  # inference mode will skip `autograd_kernel`
+        ready = self.may_repeat and tensors.recall(*self._split(args, True))
+        if not ready or (ready[0].requires_grad and is_grad_enabled()):
+            return None
+        return ready[0].run(ready[1])
+
+    def fake_kernel(self, *args: Any) -> Any:
+        call, given = self.parse(args)
+        call, shape = check_tensors(call, given)
+        gradients = [torch.empty_like(given[name]) for name in call.of]
+        return as_returned(gradients or [given["x"].new_empty(shape, dtype=call.dtype)])
+
+    @entry_point
+    def autograd_kernel(self, keys: Any, *args: Any) -> Any:
+        call, given = self.parse(args)
+        direct = tensors.can_launch_directly(given.values())
+
+        def compute(_: None) -> Any:
+            if direct:  # a second trip through the dispatcher would cost more than the launch
+                return self.kernel(*args, direct=True)
+            prepare_for_dtensors(given.values())
+            return self.overload.redispatch(keys.remove(keys.highestPriorityTypeId()), *args)
+
+        recorded = is_grad_enabled() and any(tensor.requires_grad for tensor in given.values())
+        unfused = (recorded and call.of) or self._is_transformed(given, direct)
+        if not (recorded or unfused):
+            return compute(None)
+        call, _ = check_tensors(call, given)
+        if not unfused:
+            return record((call, (*given,), compute, None), *map(_savable, given.items()))
+        tensors.check_memory(given)
+        if getattr(call.request, "check", False):  # only the kernels check an array's values
+            compute(None)
+        return unfused_results(call, given, accurate=True)
+
+    def _is_transformed(self, given: Tensors, direct: bool) -> bool:
+        """An autograd.Function inside an operator cannot serve torch.func or a dual tensor."""
+        for tensor in given.values():
+            if not direct and torch_internals.is_transformed(tensor):
+                return True
+            # The level is named because a compiled graph enters it without telling `forward_ad`.
+            if direct or type(tensor) not in PLAIN:
+                tangent = forward_ad.unpack_dual(tensor, level=0).tangent
+            else:
+                with torch_internals.not_intercepted():
+                    tangent = forward_ad.unpack_dual(tensor, level=0).tangent
+            if tangent is not None:
+                self.may_repeat = False
+                return True
+        return False
+
+    def batched(self, info: Any, batch_axes: Sequence[int | None], *args: Any) -> tuple[Any, int]:
+        """Every tensor gets the batch as its first axis; expanding one costs nothing."""
+        (call, given), axes = self.parse(args), dict(zip(self.names, batch_axes, strict=True))
+        moved = {
+            name: one.expand(info.batch_size, *one.shape)
+            if (axis := axes[name]) is None
+            else one.movedim(axis, 0)
+            for name, one in given.items()
+        }
+        request, _ = self.operation.check(
+            {n: one.shape[1:] for n, one in moved.items()}, call.request
+        )
+        varying = [name for name in given if axes[name] is not None]
+        return self.operation.batched(moved, call._replace(request=request), varying)
+
+    def lowered(self, *args: Any) -> Any:
+        call, given = self.parse(args)
+        return unfused_results(check_tensors(call, given)[0], given, accurate=False)
 
 
-def backward(
-    incoming: Tensor, x: Tensor, weight: Maybe, bias: Maybe, request: Request, of: str, pair: bool
-) -> Sequence[Tensor]:
-    """The gradient `of` one input and, for a `pair`, then x's."""
-    if weight is None and bias is None:
-        return [gelu_reduce_backward(incoming, x, *request.options())]
-    args = incoming, x, *request.options(), weight, bias
-    if pair and not hasattr(x, "device_mesh"):  # DTensor has no rules for that operator
-        return gelu_reduce_weighted_backward_pair(*args, of)
-    return [gelu_reduce_weighted_backward(*args, name) for name in names(of, pair)]
-
-
-def names(of: str, pair: bool) -> tuple[str, ...]:
-    return (of, "x") if pair else (of,)
-
-
-def forward_arguments(
-    x: Tensor,
-    divisor: Any,
-    dim: Sequence[int],
-    keepdim: bool,
-    form: str,
-    dtype: torch.dtype,
-    weight: Maybe = None,
-    bias: Maybe = None,
-) -> tuple[dict[str, Tensor], tuple[Any, ...], torch.dtype]:
-    """The arguments of either forward operator as (tensors, options, dtype)."""
-    return present(x, None, weight, bias), (divisor, tuple(dim), keepdim, form), dtype
-
-
-def backward_arguments(
-    incoming: Tensor,
-    x: Tensor,
-    divisor: Any,
-    dim: Sequence[int],
-    keepdim: bool,
-    form: str,
-    weight: Maybe = None,
-    bias: Maybe = None,
-    of: str = "x",
-) -> tuple[dict[str, Tensor], tuple[Any, ...], str]:
-    """The arguments of either backward operator as (tensors, options, of)."""
-    given = present(x, None, weight, bias) | {"incoming": incoming}
-    return given, (divisor, tuple(dim), keepdim, form), of
-
-
-def inputs(given: Mapping[str, Any]) -> tuple[Any, Any, Any]:
-    return given["x"], given.get("weight"), given.get("bias")
-
-
-def as_returned(gradients: Sequence[Tensor]) -> Any:
-    return tuple(gradients) if len(gradients) > 1 else gradients[0]
-
-
-def is_pair(operator: Any) -> bool:
-    return operator is gelu_reduce_weighted_backward_pair
+def _savable(named: tuple[str, Tensor]) -> Tensor:
+    """An inference tensor must be copied. As in `F.gelu`, such an x has no gradient."""
+    name, tensor = named
+    if type(tensor) not in PLAIN or not tensor.is_inference():
+        return tensor
+    tensors.check_memory({name: tensor})
+    return (tensor.detach() if name == "x" else tensor).clone()

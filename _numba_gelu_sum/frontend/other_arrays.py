@@ -3,18 +3,18 @@
 Their interfaces are read and checked on every call, and only the plan is remembered.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from ..core import operands, passes, program
-from ..core.jobs import OUT
+from ..core import operands
 from ..core.operands import View
-from . import arguments, backends, interfaces, plan_cache, producers
+from . import backends, interfaces, plans, producers
+from .arguments import FLOAT, NAMES, Accepted
 from .backends import CPU
-from .overlap import Overlap
+from .operation import Call, Operation, check_shapes, unpack
 
 
 class Described(NamedTuple):
@@ -25,69 +25,59 @@ class Described(NamedTuple):
     stream: int | None  # where its producer's work is queued
 
 
-class ArrayPlan(plan_cache.Plan):
-    __slots__ = ("compiled", "overlap", "result")
-
-    def __init__(self, compiled: program.Program, result: View, overlap: Overlap | None) -> None:
-        self.compiled, self.result, self.overlap = compiled, result, overlap
-
-
-def reduce(
-    given: Mapping[str, Any], dim: Any, keepdim: Any, mean: bool, form: Any, dtype: Any
-) -> Any:
-    arrays, out = describe_all(given), given.get("out")
-    arguments.check_options(keepdim, form)
-    name = arrays[0].view.dtype if dtype is None else arguments.dtype_name(dtype, "dtype")
-    question = arguments.integers(dim), bool(keepdim), mean, form, name
-    return run(_plan, question, arrays, out)
+class ArrayPlan(plans.Plan):
+    def __init__(self, call: Call, arrays: list[Described]) -> None:
+        views = {one.view.array: one.view for one in arrays}
+        call, shape = check_shapes(
+            call, views, views["x"].dtype if call.dtype is None else call.dtype
+        )
+        self.result = operands.dense_view("out", NAMES[call.dtype], shape)
+        super().__init__(
+            call, views, {} if "out" in views else {"out": self.result}, arrays[0].device
+        )
 
 
-def run(
-    make_plan: Callable[..., ArrayPlan],
-    question: tuple[Any, ...],
-    arrays: list[Described],
-    out: Any,
-) -> Any:
-    """The result of make_plan(arrays, *question), which is remembered."""
+def run(question: tuple[Any, ...], given: tuple[Any, ...]) -> Any:
+    operation, _, names = question[:3]
+    arrays = describe_all(operation, names, given)
     key = question, arrays[0].device, *[one.view for one in arrays]
-    if found := plan_cache.plans.get(key):
-        plan = found[0]
+    try:
+        plan = plans.by_layout[key][0]
         plan.used = True
-    else:
-        plan = make_plan(arrays, *question)
-        plan_cache.add(key, plan)
+    except (KeyError, TypeError):  # a new layout, or a bad argument, which the checks will name
+        plan = None
+    if plan is None:
+        plan = ArrayPlan(unpack(question, given)[0], arrays)
+        plans.add(key, plan)
 
     addresses = [one.address for one in arrays]
+    out = plan.overlap and given[plan.overlap.out_index]
     if plan.overlap:
         plan.overlap.check(addresses)
-    return (_run_on_cpu if arrays[0].device == CPU else _run_on_gpu)(plan, arrays, addresses, out)
+    return (_run_on_cpu if plan.device == CPU else _run_on_gpu)(plan, arrays, addresses, out)
 
 
-def describe_all(given: Mapping[str, Any]) -> list[Described]:
-    arrays = [_describe(given["x"], "x")]
-    if len(given) > 1:
-        arrays += [_describe_beside(arrays[0], given[name], name) for name in given if name != "x"]
+def describe_all(
+    operation: Operation, names: Sequence[str], given: Sequence[Any]
+) -> list[Described]:
+    arrays = [x := _describe(given[0], "x", FLOAT)]
+    for k in range(1, len(names)):
+        _check_kind(x, given[k], name := names[k])
+        arrays.append(other := _describe(given[k], name, operation.dtypes.get(name, FLOAT)))
+        if other.device != x.device and x.address and other.address:
+            raise ValueError(f"{name} must be on GPU {x.device}, as x is, got GPU {other.device}")
     return arrays
 
 
-def checked_request(
-    views: Mapping[str, View], dim: Any, keepdim: bool, mean: bool, form: str
-) -> passes.Request:
-    for argument in ("weight", "bias"):
-        if argument in views:
-            arguments.check_broadcasts(views[argument].shape, views["x"].shape, argument)
-    return arguments.request(len(views["x"].shape), dim, keepdim, mean, form)
-
-
-def _describe(array: Any, argument: str) -> Described:
+def _describe(array: Any, argument: str, accepted: Accepted) -> Described:
     on_cpu = isinstance(array, np.ndarray)
-    interface = array.__array_interface__ if on_cpu else _cuda_interface(array)
+    interface = array.__array_interface__ if on_cpu else producers.interface_of(array)
     if interface is None:
         raise TypeError(
             f"{argument} must be a tensor, a NumPy array or an object with "
             f"__cuda_array_interface__, got {type(array).__name__}"
         )
-    address, view = interfaces.describe_array(array, interface, argument)
+    address, view = interfaces.describe_array(array, interface, argument, accepted)
     if argument == "out" and interface["data"][1]:
         raise ValueError("out must be writable, got a read-only array")
     if on_cpu:
@@ -96,12 +86,7 @@ def _describe(array: Any, argument: str) -> Described:
     return Described(array, address, view, producers.device_of(array, address, argument), stream)
 
 
-def _cuda_interface(array: Any) -> Any:
-    return getattr(array, "__cuda_array_interface__", None)
-
-
-def _describe_beside(x: Described, array: Any, argument: str) -> Described:
-    """Another array of the call, which must be of x's kind and on its device."""
+def _check_kind(x: Described, array: Any, argument: str) -> None:
     elsewhere = isinstance(array, np.ndarray) != (x.device == CPU)
     if isinstance(array, torch.Tensor) or (elsewhere and argument != "out"):
         kind, other_kind = type(x.array).__name__, type(array).__name__
@@ -110,25 +95,6 @@ def _describe_beside(x: Described, array: Any, argument: str) -> Described:
         raise ValueError(f"out must be on x's device, got a {type(array).__name__} on another")
     if argument == "out" and getattr(getattr(array, "dtype", None), "kind", "f") in "biuc":
         raise ValueError(f"out must have the result's float dtype, got {array.dtype}")
-    other = _describe(array, argument)
-    if other.device != x.device and x.address and other.address:
-        raise ValueError(f"{argument} must be on GPU {x.device}, as x is, got GPU {other.device}")
-    return other
-
-
-def _plan(
-    arrays: list[Described], dim: Any, keepdim: bool, mean: bool, form: str, dtype: str
-) -> ArrayPlan:
-    views = {one.view.array: one.view for one in arrays}
-    request = checked_request(views, dim, keepdim, mean, form)
-    shape = operands.result_shape(views["x"].shape, request.dims, keepdim)
-    result, overlap = operands.dense_view("out", dtype, shape), None
-    if "out" in views:
-        arguments.check_out_matches(views["out"].shape, views["out"].dtype, shape, dtype)
-        overlap = Overlap(list(views.values()))
-    views = {"x": views["x"], "out": result} | views
-    backend = backends.backend(arrays[0].device)
-    return ArrayPlan(program.build(backend, passes.forward(views, request), views), result, overlap)
 
 
 def _run_on_cpu(plan: ArrayPlan, arrays: list[Described], addresses: list[int], out: Any) -> Any:
@@ -137,42 +103,37 @@ def _run_on_cpu(plan: ArrayPlan, arrays: list[Described], addresses: list[int], 
             producers.await_gpu(one.array)
     if out is None:
         out = np.empty(plan.result.shape, producers.numpy_dtype(plan.result.dtype))
-        addresses.insert(OUT, out.__array_interface__["data"][0])
-    if plan.compiled.scratch_bytes:
-        scratch = np.empty(plan.compiled.scratch_bytes, np.uint8)
+        addresses.append(out.__array_interface__["data"][0])
+    if plan.scratch_bytes:
+        scratch = np.empty(plan.scratch_bytes, np.uint8)
         addresses.append(scratch.__array_interface__["data"][0])
-    plan.compiled.run(0, addresses)
+    plan.launch(0, addresses)
     return out
 
 
 def _run_on_gpu(plan: ArrayPlan, arrays: list[Described], addresses: list[int], out: Any) -> Any:
     """Launch on x's stream, which orders the kernel with its producer's work before and after."""
-    x, (launch, scratch_bytes) = arrays[0], plan.compiled
     streams, owners = [one.stream for one in arrays if one.stream], [one.array for one in arrays]
     stream = streams[0] if streams else producers.LEGACY_STREAM
-    with backends.gpu(x.device).device:
+    with backends.gpu(plan.device).device:
         if out is None:
-            out, address, own_stream = producers.empty_like(x.array, plan.result, stream)
-            addresses.insert(OUT, address)
+            out, address, own_stream = producers.empty_like(owners[0], plan.result, stream)
+            addresses.append(address)
             streams.append(own_stream)
             owners.append(out)
-        if not scratch_bytes and streams.count(stream) == len(streams):
-            launch(stream, addresses)
+        if not plan.scratch_bytes and streams.count(stream) == len(streams):
+            plan.launch(stream, addresses)
         else:
-            _launch_with_care(plan.compiled, addresses, stream, set(streams), owners)
+            _launch_with_care(plan, addresses, stream, set(streams), owners)
         producers.keep_alive(owners, stream)
     return out
 
 
 def _launch_with_care(
-    compiled: program.Program,
-    addresses: list[int],
-    stream: int,
-    streams: set[int],
-    owners: list[Any],
+    plan: ArrayPlan, addresses: list[int], stream: int, streams: set[int], owners: list[Any]
 ) -> None:
     """With scratch, which is added to `owners`, and in order with the other arrays' `streams`."""
-    driver, (launch, scratch_bytes) = backends.cuda_driver(), compiled
+    driver, scratch_bytes = backends.cuda_driver(), plan.scratch_bytes
     # A graph outlives this call, so it must own its scratch.
     in_graph = scratch_bytes and driver.is_capturing(stream)
     if in_graph:
@@ -185,7 +146,7 @@ def _launch_with_care(
         owners.append(scratch)
     for other in streams:
         driver.order(other, stream)
-    launch(stream, addresses)
+    plan.launch(stream, addresses)
     if in_graph:
         driver.free(addresses[-1], stream)
     for other in streams:

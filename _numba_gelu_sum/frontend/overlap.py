@@ -18,22 +18,22 @@ _MOST_WORK = 1_000_000  # candidates for a shared byte: some milliseconds
 class Overlap:
     """The check for one layout of a call's arrays. Making it checks `out` against itself."""
 
-    __slots__ = ("_inputs", "_out", "_out_index")
+    __slots__ = ("_inputs", "_out", "out_index")
 
     def __init__(self, views: Sequence[View]) -> None:
-        self._out_index = [view.array for view in views].index("out")
-        self._out = views[self._out_index]
+        self.out_index = [view.array for view in views].index("out")
+        self._out = views[self.out_index]
         _check_apart_from_itself(self._out)
         start, end = extent(self._out)
         # For each input, the distances to `out` at which their ranges of bytes meet.
         self._inputs = [
             (index, view, range(extent(view)[0] - end + 1, extent(view)[1] - start))
             for index, view in enumerate(views)
-            if index != self._out_index and 0 not in view.shape + self._out.shape
+            if index != self.out_index and 0 not in view.shape + self._out.shape
         ]
 
     def check(self, addresses: Sequence[int]) -> None:
-        out = addresses[self._out_index]
+        out = addresses[self.out_index]
         for index, view, close in self._inputs:
             if out - addresses[index] in close and _overlap(
                 _stand_in(addresses[index], view), _stand_in(out, self._out)

@@ -23,5 +23,5 @@ def check_plain_input(x: Any) -> None:
         raise ValueError(f"x must be on a CUDA GPU, got {x.device}; use gelu_sum")
     if not tensors.is_plain(x) or torch_internals.surely_traced():
         raise TypeError("x must be an ordinary tensor, outside any tracer or mode; use gelu_sum")
-    tensors.check_memory(x, "x")
+    tensors.check_memory({"x": x})
     backends.cuda_driver()  # says what to install

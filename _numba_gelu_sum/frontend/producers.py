@@ -14,6 +14,16 @@ from .interfaces import is_numba_array
 LEGACY_STREAM = 1  # as the interface names it
 
 
+def interface_of(array: Any) -> Any:
+    """Its `__cuda_array_interface__`, or None."""
+    if _is_cupy(array):
+        with array.device:  # it names a stream of the current device, whichever owns the array
+            return array.__cuda_array_interface__
+    if _hides_its_stream(array):
+        array.block_until_ready()
+    return getattr(array, "__cuda_array_interface__", None)
+
+
 def stream_of(array: Any, interface: Mapping[str, Any], argument: str) -> int | None:
     stream: int | None = interface.get("stream")
     if stream != 0:
@@ -59,14 +69,19 @@ def empty_like(x: Any, view: View, stream: int) -> tuple[Any, int, int]:
     from numba import cuda
 
     # An unknown producer's stream may be destroyed before the result is read.
-    own = (x.stream if is_numba_array(x) else 0) or cuda.legacy_default_stream()
+    own = getattr(x, "stream", None)
+    own = own if isinstance(own, cuda.cudadrv.driver.Stream) else cuda.legacy_default_stream()
     array = cuda.device_array(view.shape, numpy_dtype(view.dtype), stream=own)
     return array, array.__cuda_array_interface__["data"][0], int(own) or LEGACY_STREAM
 
 
 def keep_alive(arrays: Sequence[Any], stream: int) -> None:
     """CuPy's pool reuses memory in stream order. Of other producers nothing is known."""
-    if not all(map(_is_cupy, arrays)) and not backends.cuda_driver().is_capturing(stream):
+    if all(map(_is_cupy, arrays)) or backends.cuda_driver().is_capturing(stream):
+        return
+    if any(map(_hides_its_stream, arrays)):  # its next function may take the memory over
+        backends.cuda_driver().await_stream(stream)
+    else:
         from ..cuda.runtime import lifetimes
 
         lifetimes.hold(stream, arrays)
@@ -81,6 +96,11 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
             "dtype must be float16, float32 or float64 for this kind of array unless ml_dtypes "
             f"is imported, got {name}"
         ) from None
+
+
+def _hides_its_stream(array: Any) -> bool:
+    """JAX does, so the host must wait for its work, and then for ours."""
+    return hasattr(array, "block_until_ready")
 
 
 def _is_cupy(array: Any) -> bool:

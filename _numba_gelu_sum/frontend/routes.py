@@ -1,13 +1,15 @@
-"""Chooses, for each call, how it reaches a kernel.
+"""Chooses, for each call of any operation, how it reaches a kernel.
 
 plain tensors, with nothing intercepting   a direct launch, from `tensors`
 any other CPU, CUDA or meta tensors        the registered `operators`
 tensors on another device, ONNX export     PyTorch's own expression
 NumPy, CuPy and other arrays               `other_arrays`
-jagged tensors                             `segments`
+
+A *question* is all of a call but its arrays: (operation, dtype, the arrays' names, *the fields of
+its request). It is the key of a plan, so two may be equal only if they mean the same.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -15,149 +17,85 @@ from torch import Tensor, is_grad_enabled
 from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
-from ..core.passes import Request
-from . import (
-    arguments,
-    batching,  # noqa: F401
-    operator_kernels,  # noqa: F401
-    operators,
-    other_arrays,
-    tensors,
-    torch_internals,
-    unfused,
-)
-from .arguments import present
+from . import operators, other_arrays, tensors, torch_internals
 from .autograd import record
+from .operation import Call, Tensors, check_tensors, unfused_results, unpack
 from .overlap import Overlap
-from .segments import jagged
-from .segments import routes as segment_routes
 from .tensors import PLAIN, recall
 from .torch_internals import in_a_mode
 
 
-def traced(
-    x: Any,
-    dim: Any,
-    keepdim: Any,
-    mean: bool,
-    form: Any,
-    dtype: Any,
-    out: Any,
-    weight: Any,
-    bias: Any,
-) -> Any:
-    """What torch.compile traces in place of `eager`."""
-    if not isinstance(x, Tensor):
-        return torch.compiler.disable(eager)(x, dim, keepdim, mean, form, dtype, out, weight, bias)
-    arrays = present(x, out, weight, bias)
-    if x.is_nested:
-        return jagged.reduce(segment_routes.traced, arrays, dim, keepdim, mean, form, dtype)
-    request, dtype = arguments.check_tensor_call(arrays, dim, keepdim, mean, form, dtype)
-    return _through_pytorch(arrays, request, dtype)
-
-
 @torch_internals.entry_point
-def eager(
-    x: Any,
-    dim: Any,
-    keepdim: Any,
-    mean: bool,
-    form: Any,
-    dtype: Any,
-    out: Any,
-    weight: Any,
-    bias: Any,
-) -> Any:
-    question: Any = None
-    call = None
-    if type(x) not in PLAIN:
-        if not isinstance(x, Tensor):
-            return other_arrays.reduce(
-                present(x, out, weight, bias), dim, keepdim, mean, form, dtype
-            )
-    elif in_a_mode():
-        given = x, dim, keepdim, mean, form, dtype, out, weight, bias
-        if (result := torch_internals.past_default_device(eager, *given)) is not None:
-            return result
-    else:
-        try:
-            axes = dim if type(dim) is int else arguments.integers(dim)  # 1.0 is no axis
-            question = axes, type(keepdim), keepdim, mean, form, dtype
-            if out is None and weight is None and bias is None:
-                call = recall(question, (x,))
-            else:
-                arrays = present(x, out, weight, bias)
-                question += (*arrays,)
-                call = recall(question, (*arrays.values(),))
-        except TypeError:  # a bad argument, which the checks below will name
-            question = None
+def eager(question: tuple[Any, ...], arrays: tuple[Any, ...]) -> Any:
+    """A repeated call spends all its time here and in `tensors`, so this is kept flat."""
+    ready = None
+    if type(arrays[0]) not in PLAIN:
+        if not isinstance(arrays[0], Tensor):
+            return other_arrays.run(question, arrays)
+    elif not in_a_mode():
+        ready = recall(question, arrays)
+    elif (result := torch_internals.past_default_device(eager, question, arrays)) is not None:
+        return result
+    if ready is None:
+        call, given = unpack(question, arrays)
+        if not tensors.can_launch_directly(arrays):
+            call, _ = check_tensors(call, given)
+            _check_memory(given)
+            operators.prepare_for_dtensors(arrays)
+            return _through_pytorch(call, given)
+        ready = tensors.plan_anew(question, call, given)
 
-    if call is None:
-        arrays = present(x, out, weight, bias)
-        if x.is_nested:
-            return jagged.reduce(segment_routes.eager, arrays, dim, keepdim, mean, form, dtype)
-        request, dtype = arguments.check_tensor_call(arrays, dim, keepdim, mean, form, dtype)
-        # An odd keepdim gets no plan, so that every call warns of it.
-        if not (question and keepdim in (0, 1) and tensors.can_launch_directly(arrays.values())):
-            _check_memory(arrays)
-            return _through_pytorch(arrays, request, dtype)
-        call = tensors.plan_forward(question, arrays, request, dtype)
-
-    plan, addresses = call
-    if out is not None:
+    plan, addresses = ready
+    if plan.overlap:  # the call has an `out`
         if plan.requires_grad:
-            _check_recording(x, weight, bias, out)
-        _check_writable(out)
+            _check_recording(arrays)
+        _check_writable(out := arrays[plan.overlap.out_index])
+        plan.overlap.check(addresses)
         plan.run(addresses)
         increment_version(out)
         return out
     if plan.requires_grad and is_grad_enabled():
         if plan.has_inference:  # autograd cannot save that as it is
-            dtype = arguments.result_dtype(x, mean, dtype)
-            return operators.forward(x, weight, bias, plan.request, dtype)
-        return record(x, weight, bias, (plan.request, plan.run, addresses))
+            return _through_pytorch(plan.call, unpack(question, arrays)[1])
+        return record((plan.call, plan.names, plan.run, addresses), *arrays)
     return plan.run(addresses)
 
 
-def _through_pytorch(arrays: Mapping[str, Tensor], request: Request, dtype: torch.dtype) -> Tensor:
+def traced(question: tuple[Any, ...], arrays: tuple[Any, ...]) -> Any:
+    """What torch.compile traces in place of `eager`."""
+    if not isinstance(arrays[0], Tensor):
+        return torch.compiler.disable(eager)(question, arrays)
+    call, given = unpack(question, arrays)
+    return _through_pytorch(check_tensors(call, given)[0], given)
+
+
+def _through_pytorch(call: Call, arrays: Tensors) -> Tensor:
     """The routes that an interceptor can see."""
-    x, out, weight, bias = arrays["x"], arrays.get("out"), arrays.get("weight"), arrays.get("bias")
-    if out is not None:
-        _check_recording(*arrays.values())
-    if not tensors.has_kernels(x) or tensors.exporting_to_onnx():
-        result = unfused.plain_expression(x, weight, bias, request, dtype)
-    elif any(hasattr(tensor, "device_mesh") for tensor in arrays.values()):
-        from . import dtensor
-
-        result = dtensor.forward(x, weight, bias, request, dtype)
-    else:
-        result = operators.forward(x, weight, bias, request, dtype)
-    return result if out is None else out.copy_(result)
+    if "out" in arrays:
+        _check_recording(arrays.values())
+        inputs = {name: tensor for name, tensor in arrays.items() if name != "out"}
+        return arrays["out"].copy_(_through_pytorch(call, inputs))
+    if not tensors.has_kernels(arrays["x"]) or tensors.exporting_to_onnx():
+        return unfused_results(call, arrays, accurate=False)
+    return call.operation.through_operator(arrays, call)
 
 
-def _check_memory(arrays: Mapping[str, Tensor]) -> None:
+def _check_memory(arrays: Tensors) -> None:
     """What the operators cannot check: `out`, and a negated view, which PyTorch copies first."""
     if "out" in arrays and tensors.has_bytes(arrays["out"]):
         _check_writable(arrays["out"])
-        real = {name: tensor for name, tensor in arrays.items() if tensors.has_bytes(tensor)}
-        addresses, views = zip(*map(tensors.check_memory, real.values(), real), strict=True)
+        addresses, views = zip(*tensors.check_memory(arrays).values(), strict=True)
         Overlap(views).check(addresses)
-    for name, tensor in arrays.items():
-        if tensor.is_neg() and tensors.has_bytes(tensor):
-            tensors.check_memory(tensor, name)
+    tensors.check_memory({name: tensor for name, tensor in arrays.items() if tensor.is_neg()})
 
 
-def _check_recording(*given: Tensor | None) -> None:
-    if is_grad_enabled() and any(map(_has_gradient, given)):
-        raise RuntimeError(
-            "out cannot be given while a gradient is recorded: leave it out, or use torch.no_grad()"
-        )
-
-
-def _has_gradient(tensor: Tensor | None) -> bool:
-    if tensor is None or not tensor.requires_grad:
-        return False
-    return is_dynamo_compiling() or not tensor.is_inference()
+def _check_recording(given: Iterable[Tensor]) -> None:
+    for tensor in given if is_grad_enabled() else ():
+        if tensor.requires_grad and (is_dynamo_compiling() or not tensor.is_inference()):
+            raise RuntimeError(
+                "out cannot be given while a gradient is recorded: leave it out, or use "
+                "torch.no_grad()"
+            )
 
 
 def _check_writable(out: Tensor) -> None:

@@ -1,73 +1,123 @@
 """Kernels on tensors, launched directly: the bottom of every route for a tensor.
 
 The first call with some layout is checked in full, and its plan is kept under the caller's
-*question*: the arguments that are not tensors. A later call may reuse the plan only if `recall`
-finds that nothing those checks looked at has changed.
+*question*: the arguments that are not tensors. A later call may reuse the plan only if nothing
+that those checks looked at has changed.
 """
 
 import sys
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ..core import operands, passes, program
-from ..core.jobs import OUT, Job
+from ..core import operands
 from ..core.operands import ITEMSIZE, PACKET, View
-from ..core.passes import Request
-from . import arguments, backends, interfaces, plan_cache, torch_internals
+from . import backends, interfaces, plans, torch_internals
 from .arguments import NAMES
-from .overlap import Overlap
-from .plan_cache import plans
-from .torch_internals import current_device, current_stream
+from .operation import Call, Tensors, check_tensors
+from .plans import by_layout, latest
+from .torch_internals import allocate_on_cpu, allocate_on_gpu, current_device, current_stream
 
 PLAIN = (Tensor, torch.nn.Parameter)
-Memory = tuple[int, int, int, int]  # a tensor's place in the call, its phase, itemsize and extent
 
 
-class TensorPlan(plan_cache.Plan):
+class TensorPlan(plans.Plan):
     __slots__ = (
-        *("allocate", "device", "launch", "memory", "overlap", "recognises", "request"),
-        *("has_inference", "requires_grad", "result", "scratch_bytes", "several_gpus"),
+        *("allocate", "has_inference", "memory", "recognises"),
+        *("requires_grad", "results", "several_gpus"),
     )
-    recognises: Callable[..., bool]
-    memory: list[Memory]
-    requires_grad: bool
-    has_inference: bool  # among its tensors; known only if one requires grad
 
-    def __init__(self, request: Any, compiled: program.Program, device: int) -> None:
-        self.request, self.device = request, device
-        self.launch, self.scratch_bytes = compiled
-        self.result: tuple[Any, ...] | None = None  # the shape, strides and dtype to allocate
-        self.overlap: Overlap | None = None  # set instead for a call with `out`
-        on_gpu = device != backends.CPU
-        self.several_gpus = on_gpu and torch.cuda.device_count() > 1
-        self.allocate = (
-            torch_internals.allocate_on_gpu if on_gpu else torch_internals.allocate_on_cpu
-        )
+    def __init__(self, call: Call, tensors: Tensors) -> None:
+        (call, shape), x = check_tensors(call, tensors), tensors["x"]
+        views = {}
+        self.memory: list[tuple[int, ...]] = []  # each tensor's index, phase, itemsize and extent
+        for name, tensor in tensors.items():
+            views[name] = view = interfaces.describe_tensor(tensor, name)[1]
+            extent = check_storage(tensor, view)
+            self.memory.append((len(self.memory), view.phase, ITEMSIZE[view.dtype], extent))
+        results, self.results = {}, []  # the shape, strides and dtype of each, to allocate
+        for name, of in zip(("out", "stored"), call.of, strict=False):
+            gradient = torch.empty_like(tensors[of])  # only to learn PyTorch's choice of strides
+            results[name] = interfaces.describe_by_strides(gradient, name)[1]
+            self.results.append((tuple(gradient.shape), gradient.stride(), gradient.dtype))
+        if not call.of and "out" not in tensors:
+            results["out"] = operands.dense_view("out", NAMES[call.dtype], shape)
+            self.results.append((shape, operands.dense_strides(shape, 1), call.dtype))
+        super().__init__(call, views, results, x.get_device())
+
+        self.recognises = torch_internals.recogniser(*tensors.values())
+        self.requires_grad = any([tensor.requires_grad for tensor in tensors.values()])
+        self.has_inference = self.requires_grad and any(map(Tensor.is_inference, tensors.values()))
+        self.several_gpus = self.device != backends.CPU and torch.cuda.device_count() > 1
+        self.allocate = allocate_on_cpu if self.device == backends.CPU else allocate_on_gpu
 
     def run(self, addresses: list[int]) -> Any:
-        """The new result, if there is one. At small sizes this is the whole cost of a call."""
-        device, allocate, result = self.device, self.allocate, None
+        """The new results, if there are any. At small sizes this is the whole cost of a call."""
+        device, allocate = self.device, self.allocate
+        results: Any = None
         if self.several_gpus and current_device() != device:
             with torch.cuda.device(device):
                 return self.run(addresses)
-        if self.result:
-            shape, strides, dtype = self.result
+        for shape, strides, dtype in self.results:
             result = allocate(shape, strides, dtype)
-            addresses.insert(OUT, result.data_ptr())
-        elif self.overlap:
-            self.overlap.check(addresses)
+            addresses.append(result.data_ptr())
+            results = result if results is None else (results, result)
         if self.scratch_bytes:  # its own, in stream order, so that other streams never share it
             scratch = allocate((self.scratch_bytes,), (1,), torch.uint8)
             addresses.append(scratch.data_ptr())
         self.launch(0 if device < 0 else current_stream(device), addresses)
-        return result
+        return results
 
 
-Call = tuple[TensorPlan, list[int]]  # a plan, and the addresses to run it on
+Ready = tuple[TensorPlan, list[int]]  # a plan, and the addresses to run it on
+
+
+def recall(question: Hashable, tensors: Sequence[Tensor], plan: Any = None) -> Ready | None:
+    """The plan whose first call's checks would have found the same in these tensors, if any.
+
+    It tries `plan` alone, or else the latest few of this size, and then all of this layout.
+    """
+    try:
+        # The number of elements is much cheaper to ask for than the shape.
+        hint = question, tensors[0].numel()
+        for found in (plan,) if plan else latest.get(hint, ()):
+            if found.recognises(*tensors):
+                addresses = []
+                for index, phase, itemsize, extent in found.memory:
+                    tensor = tensors[index]
+                    address, start = tensor.data_ptr(), tensor.storage_offset() * itemsize
+                    if extent and not (  # `check_storage` again, inline for speed
+                        address % PACKET == phase
+                        and start < address
+                        and start + extent <= tensor.untyped_storage().nbytes()
+                    ):
+                        break
+                    addresses.append(address)
+                else:
+                    found.used = True
+                    return found, addresses
+        others = () if plan else by_layout.get(_key(question, tensors), ())
+    except (AttributeError, RuntimeError, TypeError):  # a bad argument, which the checks will name
+        return None
+    for other in others:  # they differ in little but their devices and PyTorch's state
+        if ready := recall(question, tensors, other):
+            plans.note_latest(hint, other)
+            return ready
+    return None
+
+
+def plan_anew(question: Hashable, call: Call, tensors: Tensors) -> Ready:
+    plan, given = TensorPlan(call, tensors), [*tensors.values()]
+    plans.add(_key(question, given), plan)
+    plans.note_latest((question, given[0].numel()), plan)
+    return plan, [tensor.data_ptr() for tensor in given]
+
+
+def _key(question: Hashable, tensors: Sequence[Tensor]) -> Hashable:
+    return question, *[(t.dtype, t.shape, t.stride(), t.data_ptr() % PACKET) for t in tensors]
 
 
 def can_launch_directly(tensors: Iterable[Tensor]) -> bool:
@@ -86,7 +136,7 @@ def exporting_to_onnx() -> bool:
     )
 
 
-def is_plain(x: Tensor) -> bool:
+def is_plain(x: Any) -> bool:
     """Whether x's bytes are its values, in memory that a kernel can read."""
     return type(x) in PLAIN and has_kernels(x) and not x.is_neg() and has_bytes(x)
 
@@ -112,116 +162,13 @@ def check_storage(tensor: Tensor, view: View) -> int:
     return extent
 
 
-def check_memory(tensor: Tensor, argument: str) -> tuple[int, View]:
-    """For a tensor with bytes that PyTorch's own kernels will touch, since they check nothing."""
-    address, view = interfaces.describe_by_strides(tensor, argument)
-    check_storage(tensor, view)
-    return address, view
-
-
-def recall(question: Hashable, tensors: Sequence[Tensor]) -> Call | None:
-    # The key holds x's number of elements because that is much cheaper to ask for than its shape.
-    for plan in plans.get((question, tensors[0].numel()), ()):
-        if plan.recognises(*tensors):
-            addresses = []
-            for index, phase, itemsize, extent in plan.memory:
-                tensor = tensors[index]
-                address, start = tensor.data_ptr(), tensor.storage_offset() * itemsize
-                if extent and not (  # `check_storage` again, inline for speed
-                    address % PACKET == phase
-                    and start < address
-                    and start + extent <= tensor.untyped_storage().nbytes()
-                ):
-                    break
-                addresses.append(address)
-            else:
-                plan.used = True
-                return plan, addresses
-    return None
-
-
-def plan_forward(
-    question: Hashable, tensors: Mapping[str, Tensor], request: Request, dtype: torch.dtype
-) -> Call:
-    """`tensors` starts with x, and then with `out` if the caller gave one."""
-    addresses, views, memory = describe(tensors)
-    result = overlap = None
-    if "out" in views:
-        overlap = Overlap(list(views.values()))
-    else:
-        shape = operands.result_shape(views["x"].shape, request.dims, request.keepdim)
-        views = {"x": views["x"], "out": operands.dense_view("out", NAMES[dtype], shape)} | views
-        result = shape, operands.dense_strides(shape, 1), dtype
-    plan = _plan(passes.forward(views, request), views, request, tensors["x"].get_device())
-    plan.result, plan.overlap = result, overlap
-    return remembered(question, plan, tensors.values(), memory), addresses
-
-
-def _plan_backward(
-    question: Hashable,
-    tensors: Mapping[str, Tensor],
-    request: Request,
-    of: str,
-    gradients: Sequence[Tensor],
-) -> Call:
-    """For the gradient `of` one input, and perhaps then x's.
-
-    A call inserts the address of the first at OUT, and appends that of the second.
-    """
-    addresses, inputs, memory = describe(tensors)
-    named = zip(("out", "gradient"), gradients, strict=False)
-    outputs = {name: interfaces.describe_by_strides(tensor, name)[1] for name, tensor in named}
-    views = {"x": inputs["x"], "out": outputs["out"]} | inputs | outputs
-    device = gradients[0].get_device()
-    jobs = passes.backward(views, request, of, backends.backend(device).fuses)
-    plan = _plan(jobs, views, request, device)
-    return remembered(question, plan, tensors.values(), memory), addresses
-
-
-def run_backward(
-    question: Hashable,
-    call: Call | None,
-    given: Mapping[str, Tensor],
-    request: Request,
-    of: str,
-    pair: bool,
-) -> list[Tensor]:
-    """The gradient `of` one input and, for a `pair`, x's. `call` is what `recall` gave."""
-    if not call:
-        request = arguments.check_backward_call(given, request.options(), of)
-    gradients = [torch.empty_like(given[of])]
-    if pair:
-        gradients.append(torch.empty_like(given["x"]))
-    plan, addresses = call or _plan_backward(question, given, request, of, gradients)
-    addresses.insert(OUT, gradients[0].data_ptr())
-    if pair:
-        addresses.append(gradients[1].data_ptr())
-    plan.run(addresses)
-    return gradients
-
-
-def describe(tensors: Mapping[str, Tensor]) -> tuple[list[int], dict[str, View], list[Memory]]:
-    addresses: list[int] = []
-    views, memory = {}, []
-    for argument, tensor in tensors.items():
-        address, view = interfaces.describe_tensor(tensor, argument)
-        extent = check_storage(tensor, view)
-        memory.append((len(addresses), view.phase, ITEMSIZE[view.dtype], extent))
-        addresses.append(address)
-        views[argument] = view
-    return addresses, views, memory
-
-
-def _plan(jobs: Sequence[Job], arrays: Iterable[str], request: Request, device: int) -> TensorPlan:
-    return TensorPlan(request, program.build(backends.backend(device), jobs, arrays), device)
-
-
-def remembered(
-    question: Hashable, plan: TensorPlan, tensors: Iterable[Tensor], memory: list[Memory]
-) -> TensorPlan:
-    x, *others = tensors
-    plan.recognises, plan.memory = torch_internals.recogniser(x, *others), memory
-    plan.requires_grad = x.requires_grad or any(tensor.requires_grad for tensor in others)
-    plan.has_inference = plan.requires_grad and any(map(Tensor.is_inference, (x, *others)))
-    plan_cache.add((question, x.numel()), plan)
-    return plan
+def check_memory(tensors: Tensors) -> dict[str, tuple[int, View]]:
+    """For PyTorch's own kernels, which check nothing. Describes each tensor that has memory."""
+    described = {}
+    for name, tensor in tensors.items():
+        while torch_internals.is_transformed(tensor):
+            tensor = torch.func.debug_unwrap(tensor, recurse=False)
+        if has_bytes(tensor):
+            described[name] = interfaces.describe_by_strides(tensor, name)
+            check_storage(tensor, described[name][1])
+    return described

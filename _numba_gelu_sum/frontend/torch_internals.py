@@ -154,7 +154,7 @@ def never_traced(function: _Function) -> _Function:
     return cast(_Function, functools.wraps(function)(call))
 
 
-def try_before_dispatch(operator: Any, attempt: Callable[..., Tensor | None]) -> None:
+def try_before_dispatch(operator: Any, attempt: Callable[[Any], Any]) -> None:
     """Have a call of our `operator` from Python return what `attempt` does, unless that is None."""
     dispatch = vars(operator).get("_op")
     if dispatch is None:
@@ -162,12 +162,7 @@ def try_before_dispatch(operator: Any, attempt: Callable[..., Tensor | None]) ->
 
     @entry_point
     def call(*args: Any, **kwargs: Any) -> Any:
-        result = None
-        if not kwargs:
-            try:  # noqa: SIM105 (`suppress` is slow)
-                result = attempt(*args)
-            except TypeError:  # the dispatcher will say what is wrong
-                pass
+        result = None if kwargs else attempt(args)
         return dispatch(*args, **kwargs) if result is None else result
 
     operator._op = functools.wraps(dispatch)(call)

@@ -1,9 +1,13 @@
-"""A job's term, from whichever operands it has:
+"""The terms that a job sums or stores, from whichever operands it has. With z = x + bias:
 
-    incoming * scale * weight / total * (function(x + bias) - centre)
+    GELU           weight * gelu(z)
+    SLOPE          incoming * scale * weight / total * gelu'(z)
+    WEIGHT_SLOPE   incoming * scale / total * (gelu(z) - centre)
 
-A zero weight leaves the term out, whatever the others hold. An *element* here is a compiled
-function (place, j) -> real, where the kernel decides what `place` and j mean.
+A zero weight leaves the first two out, whatever the others hold. The third takes an inf or NaN
+under a zero weight as 0, and leaves out a mean that has no weight at all.
+
+An *element* is a compiled function (load, j) -> real. The kernel decides what `load` and j mean.
 """
 
 import functools
@@ -11,56 +15,85 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..core.jobs import Term
+from ..core.operands import Role
 from . import gelu
 from .arithmetic import Arithmetic, Function
 
-
-@functools.cache
-def _function(term: Term, arithmetic: Arithmetic) -> Function:
-    if term.function == "identity":
-        return arithmetic.jit(lambda x: x)
-    return (gelu.slope if term.function == "slope" else gelu.value)(term.form, arithmetic)
+Elements = Mapping[Role, Function]
+_FACTORS = {  # the total goes first, since weight / total is modest whatever they are
+    Term.IDENTITY: (),
+    Term.GELU: (Role.WEIGHT,),
+    Term.SLOPE: (Role.TOTAL, Role.WEIGHT, Role.SCALE, Role.INCOMING),
+    Term.WEIGHT_SLOPE: (Role.TOTAL, Role.SCALE, Role.INCOMING),
+}
 
 
 def adder(
-    term: Term, elements: Mapping[str, Function], arithmetic: Arithmetic, zeros: bool = True
+    term: Term, form: str, elements: Elements, arithmetic: Arithmetic, zeros: bool = True
 ) -> Function:
-    """add(total, place, j) -> total + the term.
+    """add(running, load, j) -> that sum plus the term.
 
-    `elements` has one for each role. Without `zeros`, the kernel itself skips every zero weight.
+    Without `zeros`, the kernel itself skips every zero weight.
     """
-    value = _value(_function(term, arithmetic), elements, arithmetic)
-    factor = _factor(elements, arithmetic)
+    jit, multiply_add, select = arithmetic.jit, arithmetic.multiply_add(), arithmetic.select()
+    value, factor = _value(term, form, elements, arithmetic), _factor(term, elements, arithmetic)
     if factor is None:
-        return arithmetic.jit(lambda total, place, j: total + value(place, j))
-    if not (zeros and "weight" in elements):
-        return arithmetic.jit(lambda total, place, j: total + factor(place, j) * value(place, j))
-    weight, zero = elements["weight"], arithmetic.real(0)
+        return jit(lambda running, load, j: running + value(load, j))
 
-    def add(total: Any, place: Any, j: Any) -> Any:
-        added = total + factor(place, j) * value(place, j)
-        return added if weight(place, j) != zero else total
+    def add(running: Any, load: Any, j: Any) -> Any:
+        return multiply_add(factor(load, j), value(load, j), running)
 
-    return arithmetic.jit(add)
-
-
-def _value(apply: Function, elements: Mapping[str, Function], arithmetic: Arithmetic) -> Function:
-    jit, x = arithmetic.jit, elements["x"]
-    if bias := elements.get("bias"):
-        value = jit(lambda place, j: apply(x(place, j) + bias(place, j)))
+    zero, weight, total = arithmetic.real(0), elements.get(Role.WEIGHT), elements.get(Role.TOTAL)
+    if term == Term.WEIGHT_SLOPE and total:
+        centre = elements[Role.CENTRE]
+        counts = jit(lambda load, j: (total(load, j) != zero) | (centre(load, j) != zero))
+    elif term != Term.WEIGHT_SLOPE and weight and zeros:
+        counts = jit(lambda load, j: weight(load, j) != zero)
     else:
-        value = jit(lambda place, j: apply(x(place, j)))
-    if centre := elements.get("centre"):
-        return jit(lambda place, j: value(place, j) - centre(place, j))
-    return value
+        return jit(add)
+    added = jit(add)
+    return jit(lambda running, load, j: select(counts(load, j), added(running, load, j), running))
 
 
-def _factor(elements: Mapping[str, Function], arithmetic: Arithmetic) -> Function | None:
+def nothing(elements: Elements, arithmetic: Arithmetic) -> Any:
+    """What to add a lone term to. -0.0 takes no instruction, but a masked term must give 0.0."""
+    return arithmetic.real(0.0 if Role.WEIGHT in elements else -0.0)
+
+
+@functools.cache
+def _function(term: Term, form: str, arithmetic: Arithmetic) -> Function:
+    if term == Term.IDENTITY:
+        return arithmetic.jit(lambda x: x)
+    return (gelu.slope if term == Term.SLOPE else gelu.value)(form, arithmetic)
+
+
+def _value(term: Term, form: str, elements: Elements, arithmetic: Arithmetic) -> Function:
+    jit, x = arithmetic.jit, elements[Role.X]
+    apply = _function(Term.GELU if term == Term.WEIGHT_SLOPE else term, form, arithmetic)
+    if bias := elements.get(Role.BIAS):
+        value = jit(lambda load, j: apply(x(load, j) + bias(load, j)))
+    else:
+        value = jit(lambda load, j: apply(x(load, j)))
+    if term != Term.WEIGHT_SLOPE:
+        return value
+    weight, select = elements[Role.WEIGHT], arithmetic.select()
+    zero, infinity = arithmetic.real(0), arithmetic.real("inf")
+
+    @jit
+    def usable(load: Any, j: Any) -> Any:
+        found = value(load, j)
+        return select((found < infinity) | (weight(load, j) != zero), found, zero)
+
+    centre = elements.get(Role.CENTRE)
+    return jit(lambda load, j: usable(load, j) - centre(load, j)) if centre else usable
+
+
+def _factor(term: Term, elements: Elements, arithmetic: Arithmetic) -> Function | None:
     def product(first: Function, second: Function) -> Function:
-        return arithmetic.jit(lambda place, j: first(place, j) * second(place, j))
+        return arithmetic.jit(lambda load, j: first(load, j) * second(load, j))
 
-    factors = [elements[role] for role in ("weight", "scale", "incoming") if role in elements]
-    if total := elements.get("total"):  # first, since weight / total is modest whatever they are
+    factors = {role: elements[role] for role in _FACTORS[term] if role in elements}
+    if total := factors.get(Role.TOTAL):
         reciprocal = arithmetic.reciprocal()
-        factors.insert(0, arithmetic.jit(lambda place, j: reciprocal(total(place, j))))
-    return functools.reduce(product, factors) if factors else None
+        factors[Role.TOTAL] = arithmetic.jit(lambda load, j: reciprocal(total(load, j)))
+    return functools.reduce(product, factors.values()) if factors else None

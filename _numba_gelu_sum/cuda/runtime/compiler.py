@@ -17,7 +17,7 @@ import numpy as np
 from ...core import disk_cache, process
 from ...core.jobs import OUT, X
 from ...core.operands import ITEMSIZE
-from ..plan import Launch
+from ..launches import Launch
 from . import toolkit
 from .parameters import parameter_types
 from .ptx_check import read_before_written
@@ -75,7 +75,7 @@ def ptx(launch: Launch, capability: tuple[int, int], plain: PlainKernel) -> str:
     load_numba_cuda()
     from numba import cuda, typeof, types
 
-    from ..kernels import families
+    from .. import families
 
     def example(dtypes: Any) -> Any:
         return np.dtype(dtypes).type() if isinstance(dtypes, str) else tuple(map(example, dtypes))

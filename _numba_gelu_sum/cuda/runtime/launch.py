@@ -11,8 +11,10 @@ from typing import Any
 
 from ...core import process
 from ...core.jobs import Job, Reduction
-from ...core.program import Launcher
-from ..plan import Launch, Variant, fuses, plan
+from ...core.program import Launcher, Sources
+from ..launches import Launch, Variant
+from ..planner import fuses, plan
+from ..tuning import Tuning
 from . import compiler, driver
 from .parameters import Parameters
 
@@ -20,7 +22,7 @@ from .parameters import Parameters
 # attributes), the length of the kernel's parameters, and then those.
 _HEADER = struct.Struct("7IQQQQ")
 _HEADER_WORDS, _STREAM_SLOT = _HEADER.size // 8, 4
-_MOST_PARAMETER_BYTES = 4096  # the driver's limit
+_MOST_PARAMETER_BYTES, _MOST_BLOCKS = 4096, (1 << 31) - 1  # the driver's limits
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0  # its CU_LAUNCH_PARAM_ keys
 _idle_buffers: list[tuple[Any, ...]] = []  # a call takes one, so threads never share it
 
@@ -30,6 +32,7 @@ class Gpu:
 
     def __init__(self, index: int, plain_kernel: compiler.PlainKernel) -> None:
         self.device = driver.Device(index)
+        self.tuning = Tuning(self.device.multiprocessors)
         self._plain_kernel = plain_kernel
         self._kernels: dict[Variant, tuple[Any, Any, Any]] = {}
         self._idle_alarms: list[ctypes.c_int32] = []
@@ -37,18 +40,20 @@ class Gpu:
         self._launch_kernel: Any = ctypes.CFUNCTYPE(ctypes.c_int)(driver.launch_address())
 
     def plan(self, job: Job) -> tuple[Launch, ...]:
-        return plan(job, self.device.multiprocessors)
+        return plan(job, self.tuning)
 
     def fuses(self, job: Reduction) -> bool:
-        return fuses(job)
+        return fuses(job, self.tuning)
 
-    def load(self, launch: Launch) -> Launcher:
+    def load(self, launch: Launch, sources: Sources) -> Launcher:
         """The device must be the current one at each call, unless the thread has no context yet."""
+        if launch.grid[0] > _MOST_BLOCKS:
+            raise ValueError(f"x is too large: it needs {launch.grid[0]:,} blocks, over 2**31 - 1")
         function, pack, slots = self._kernels.get(launch.variant) or self._compile(launch)
         packed, launch_kernel, device = pack(launch), self._launch_kernel, self.device
         config = *launch.grid, 1, *launch.block, 1, launch.shared_bytes, 0, 0, 0
         message = _HEADER.pack(*config, len(packed)) + packed
-        start = slice(len(message))
+        start, slots = slice(len(message)), [(slots[k], *one) for k, one in enumerate(sources)]
 
         def run(stream: int, addresses: Sequence[int]) -> None:
             try:
@@ -58,8 +63,8 @@ class Gpu:
             octets, words, config, extra = buffer
             octets[start] = message
             words[_STREAM_SLOT] = stream
-            for operand, slot in slots:
-                words[slot] = addresses[operand]
+            for slot, array, offset in slots:
+                words[slot] = addresses[array] + offset
             if launch_kernel(config, function, None, extra):
                 device.adopt()  # a new thread, autograd's too, starts with no context
                 with device:
@@ -96,7 +101,7 @@ class Gpu:
             if variant not in self._kernels:
                 code = compiler.cubin(launch, device.capability, self._plain_kernel)
                 layout = parameters_of(launch)
-                slots = tuple(enumerate(_HEADER_WORDS + slot for slot in layout.address_slots))
+                slots = [_HEADER_WORDS + slot for slot in layout.address_slots]
                 self._kernels[variant] = _argument(device.load(*code)), layout.pack, slots
         return self._kernels[variant]
 

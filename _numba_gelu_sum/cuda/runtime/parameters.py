@@ -6,7 +6,7 @@ import typing
 from typing import Any
 
 from ...core.operands import accumulator
-from ..plan import Launch
+from ..launches import Launch
 
 _CODES = {"int32": "i", "int64": "q", "float32": "f", "float64": "d"}
 
@@ -41,7 +41,7 @@ def division_by(size: int, bits: int) -> tuple[int, int, int]:
 
 def parameter_types(launch: Launch) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     """The dtypes of a tuned kernel's addresses and arguments, in tuples as it takes them."""
-    index, real = f"int{launch.variant.index_bits}", accumulator(launch.variant.term.dtype)
+    index, real = f"int{launch.variant.index_bits}", accumulator(launch.variant.terms.dtype)
 
     def dtypes(label: str, value: Any) -> Any:
         if label == "axes":

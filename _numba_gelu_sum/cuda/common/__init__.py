@@ -1,0 +1,1 @@
+"""The device functions that the families share."""

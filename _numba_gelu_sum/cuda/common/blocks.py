@@ -1,0 +1,135 @@
+"""Device functions that the tuned kernels share.
+
+Short loops with constant bounds over `cuda.local.array`s are unrolled, so the arrays are registers.
+"""
+
+import functools
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from ...core.operands import ITEMSIZE, PACKET, Role, accumulator
+from ...numerics.arithmetic import Function
+from ...numerics.terms import Elements
+from ..launches import Variant
+from . import intrinsics
+from .intrinsics import CudaArithmetic
+from .reader import Load
+
+
+def carry_steps(variant: Variant) -> int:
+    """Steps between carries: as many uncompensated additions as the dtype's error bound allows."""
+    return 32 if ITEMSIZE[variant.terms.dtype] == 2 else max(variant.depth, 8)
+
+
+def register_type(dtype: str) -> Any:
+    return np.int64 if dtype == "float64" else np.int32
+
+
+def _register_count(dtype: str, width: int) -> int:
+    """Half elements stored together share a register in pairs."""
+    return max(1, width // 2) if ITEMSIZE[dtype] == 2 else width
+
+
+@functools.cache
+def writer(dtype: str, width: int, arithmetic: CudaArithmetic) -> Function:
+    """write(address, values, at): round values[at : at + width] and store them side by side."""
+    size, word, registers = ITEMSIZE[dtype], register_type(dtype), _register_count(dtype, width)
+    stores = max(1, width * size // PACKET)
+    store = intrinsics.storer(dtype, width // stores)
+    if registers == width:
+        encode = arithmetic.encoder(dtype)
+        pack = arithmetic.jit(lambda values, at, k: encode(values[at + k]))
+    else:
+        pair = arithmetic.pair_encoder(dtype)
+        pack = arithmetic.jit(
+            lambda values, at, k: pair(values[at + 2 * k], values[at + 2 * k + 1])
+        )
+
+    def write(address: Any, values: Any, at: Any) -> None:
+        words = cuda.local.array(registers, word)
+        for k in range(registers):
+            words[k] = pack(values, at, k)
+        for k in range(stores):
+            store(address + k * PACKET, words, k * (registers // stores))
+
+    return arithmetic.jit(write)
+
+
+@functools.cache
+def shared_sums(arithmetic: CudaArithmetic) -> tuple[Function, Function]:
+    """read(address) -> real and write(address, real), in shared memory."""
+    dtype = accumulator(arithmetic.dtype)
+    read, write = intrinsics.shared_access(dtype)
+    encode, decode = arithmetic.encoder(dtype), arithmetic.decoder(dtype)
+    return (
+        arithmetic.jit(lambda address: decode(read(address))),
+        arithmetic.jit(lambda address, value: write(address, encode(value))),
+    )
+
+
+@functools.cache
+def slice_adder(length: int, arithmetic: CudaArithmetic) -> Function:
+    """add_slices(sums, slices): the whole block adds up sums[:length] in a fixed tree.
+
+    Each `slices` (a power of two) consecutive values of threadIdx.y share their outputs, and the
+    first of them gets the totals. Shared memory must have room for every thread's sums.
+    """
+    size, int32 = ITEMSIZE[accumulator(arithmetic.dtype)], intrinsics.integer(32)
+    shared_memory, (read, write) = intrinsics.shared_memory(), shared_sums(arithmetic)
+
+    def add_slices(sums: Any, slices: Any) -> None:
+        row = int32(cuda.blockDim.x * size)
+        plane = int32(cuda.blockDim.y * row)
+        mine = int32(shared_memory() + cuda.threadIdx.y * row + cuda.threadIdx.x * size)
+        rank, half = int32(cuda.threadIdx.y & (slices - 1)), int32(slices >> 1)
+        while half > 0:
+            if half <= rank < int32(2 * half):
+                for k in range(length):
+                    write(mine + k * plane, sums[k])
+            cuda.syncthreads()
+            if rank < half:
+                for k in range(length):
+                    sums[k] += read(mine + half * row + k * plane)
+            half = int32(half >> 1)
+
+    return arithmetic.jit(add_slices)
+
+
+@functools.cache
+def divider(bits: int, arithmetic: CudaArithmetic) -> Function:
+    """divide(index, axis) -> the quotient and the remainder by the size of an axis."""
+    index, locate = intrinsics.integer(bits), intrinsics.locate
+
+    def divide(flat: Any, axis: Any) -> Any:
+        # As two offsets: one counts whole rows, and the other the steps along a row.
+        (size, magic, shift), zero, one = axis[:3], index(0), index(1)
+        rows, rest = locate(
+            flat, ((size, magic, shift, zero, one), (size, magic, shift, one, zero))
+        )
+        return index(rows), index(rest)
+
+    return arithmetic.jit(divide)
+
+
+def scaler(
+    length: int, slot_outputs: int, elements: Elements, arithmetic: CudaArithmetic
+) -> Function:
+    """scale(sums, held, plan). A true division keeps the mean of equal terms exact."""
+    zero, one, divisor = arithmetic.real(0), arithmetic.real(1), elements.get(Role.DIVISOR)
+
+    def scale(sums: Any, held: Any, plan: Any) -> None:
+        if plan.repeats != one or plan.divisor != one:
+            for k in range(length):
+                sums[k] = sums[k] / plan.divisor * plan.repeats
+
+    if divisor is None:
+        return arithmetic.jit(scale)
+
+    def divide(k: Any, sums: Any, held: Any, plan: Any) -> None:
+        total = divisor(Load(held, k // slot_outputs, held, 0), k % slot_outputs)
+        sums[k] = plan.empty if sums[k] == total == zero else sums[k] / total * plan.repeats
+
+    divide_all = intrinsics.unrolled(length, arithmetic.jit(divide))
+    return arithmetic.jit(lambda sums, held, plan: divide_all((sums, held, plan)))

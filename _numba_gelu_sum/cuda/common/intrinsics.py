@@ -1,0 +1,272 @@
+"""Everything that speaks PTX or LLVM: the file to port when Numba's extension API changes."""
+
+import functools
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import cuda, types
+from numba.core import cgutils
+from numba.cuda.extending import intrinsic
+
+from ...core.operands import ITEMSIZE
+from ...numerics.arithmetic import Arithmetic, Function
+
+FIRST_STRIDE = 3  # among the fields of an axis, as `locate` takes it
+_I32, _I64 = ir.IntType(32), ir.IntType(64)
+_REGISTER = {"i16": "h", "i32": "r", "i64": "l", "float": "f"}
+
+
+def _ptx(builder: Any, text: str, results: list[Any], args: list[Any], memory: bool = False) -> Any:
+    """Emit inline PTX, in which $0, $1, ... are the results and then the arguments."""
+    constraints = [f"={_REGISTER[str(t)]}" for t in results]
+    constraints += [_REGISTER[str(arg.type)] for arg in args]
+    returned = ir.LiteralStructType(results) if len(results) > 1 else [*results, ir.VoidType()][0]
+    assembly = ir.InlineAsm(
+        ir.FunctionType(returned, [arg.type for arg in args]),
+        text,
+        ",".join(constraints + ["~{memory}"] * (not results)),
+        side_effect=memory,
+    )
+    return builder.call(assembly, args)
+
+
+def _instruction(text: str, signature: Any, memory: bool = False) -> Function:
+    """One PTX instruction as a function of up to two arguments."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if signature.return_type == types.void:
+            _ptx(builder, text, [], list(args), memory)
+            return None
+        result = context.get_value_type(signature.return_type)
+        return _ptx(builder, text, [result], list(args), memory)
+
+    if not signature.args:
+        return intrinsic(lambda typing: (signature, generate))
+    if len(signature.args) == 1:
+        return intrinsic(lambda typing, a: (signature, generate))
+    return intrinsic(lambda typing, a, b: (signature, generate))
+
+
+_UNARY = types.float32(types.float32)
+_BINARY = types.float32(types.float32, types.float32)
+# (a, b) -> the word that has a's high half and then b's low one.
+join_halves = _instruction("prmt.b32 $0, $1, $2, 0x5432;", types.int32(types.int32, types.int32))
+
+
+class CudaArithmetic(Arithmetic):
+    """Single instructions, where the GPU has them."""
+
+    def __init__(self, dtype: str, capability: tuple[int, int]) -> None:
+        super().__init__(dtype)
+        self._single = self.real is np.float32
+        self.ampere = capability >= (8, 0)
+
+    def jit(self, function: Function) -> Function:
+        return cuda.jit(function, device=True, forceinline=True)
+
+    def at_most(self) -> Function:
+        if self._single and self.ampere:
+            return _instruction("min.NaN.f32 $0, $1, $2;", _BINARY)
+        return super().at_most()
+
+    def at_least(self) -> Function:
+        return _instruction("max.f32 $0, $1, $2;", _BINARY) if self._single else super().at_least()
+
+    def reciprocal(self) -> Function:
+        if self._single:
+            return _instruction("rcp.approx.ftz.f32 $0, $1;", _UNARY)
+        return super().reciprocal()
+
+    def exp2(self) -> Function:
+        if self._single:
+            return _instruction("ex2.approx.ftz.f32 $0, $1;", _UNARY)
+        return super().exp2()
+
+    def float16_decoder(self) -> Function:
+        return _instruction("cvt.f32.f16 $0, $1;", types.float32(types.int16))
+
+    def half_encoder(self, dtype: str) -> Function:
+        if not (self._single and self.ampere):
+            return super().half_encoder(dtype)
+        pair = self.pair_encoder(dtype)
+        return self.jit(lambda value: pair(value, np.float32(0)))
+
+    def pair_encoder(self, dtype: str) -> Function:
+        """Two reals -> one word that holds both as `dtype`, the first in its low half."""
+        if self._single and self.ampere:
+            name = "f16x2" if dtype == "float16" else "bf16x2"
+            signature = types.int32(types.float32, types.float32)
+            return _instruction(f"cvt.rn.{name}.f32 $0, $2, $1;", signature)
+        encode = self.encoder(dtype)
+        return self.jit(lambda low, high: np.int32(encode(low) | encode(high) << 16))
+
+
+# Kernels share their helpers, each of which takes a tenth of a second to compile.
+arithmetic = functools.cache(CudaArithmetic)
+
+
+def integer(bits: int) -> Any:
+    """A cast. Numba widens all integer arithmetic to 64 bits, which a GPU does in two steps."""
+    return getattr(np, f"int{bits}")
+
+
+@intrinsic
+def locate(typing: Any, index: Any, axes: Any) -> Any:
+    """Each operand's byte offset at the `index`th position of some axes.
+
+    An axis comes as (size, magic, shift, *strides), where n // size is
+    high_half(2n * magic) >> shift: a GPU has no instruction for integer division.
+    """
+    scalar, fields = axes.dtype.dtype, range(axes.dtype.count)
+    multiply = "mul.wide.s32 $0, $1, $2;" if scalar.bitwidth == 32 else "mul.lo.s64 $0, $1, $2;"
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        rest, table = args
+        offsets = [_I64(0) for _ in fields[FIRST_STRIDE:]]
+        for a in range(axes.count):
+            size, magic, shift, *strides = (builder.extract_value(table, [a, k]) for k in fields)
+            position = rest
+            if a < axes.count - 1:
+                doubled = builder.add(rest, rest)
+                text = f"mul.hi.u{scalar.bitwidth} $0, $1, $2;"
+                rest = builder.lshr(_ptx(builder, text, [rest.type], [doubled, magic]), shift)
+                position = builder.sub(position, builder.mul(rest, size))
+            for k, stride in enumerate(strides):
+                product = _ptx(builder, multiply, [_I64], [position, stride])
+                offsets[k] = builder.add(offsets[k], product)
+        return context.make_tuple(builder, signature.return_type, offsets)
+
+    return types.UniTuple(types.int64, len(fields[FIRST_STRIDE:]))(scalar, axes), generate
+
+
+@intrinsic
+def advance(typing: Any, address: Any, steps: Any, stride: Any) -> Any:
+    """address + steps * stride as one instruction, so that no register pair keeps the product."""
+    text = f"mad.{'wide.s32' if steps.bitwidth == 32 else 'lo.s64'} $0, $2, $3, $1;"
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _ptx(builder, text, [_I64], list(args))
+
+    return types.int64(types.int64, steps, steps), generate
+
+
+def _access(dtype: str, width: int) -> tuple[str, int]:
+    """The PTX type of an access to `width` elements, and the number of registers it takes."""
+    bits = min(64 if ITEMSIZE[dtype] == 8 else 32, 8 * width * ITEMSIZE[dtype])
+    registers = 8 * width * ITEMSIZE[dtype] // bits
+    return (f".v{registers}" if registers > 1 else "") + f".b{bits}", registers
+
+
+def _operands(first: int, length: int) -> str:
+    names = ", ".join(f"${i}" for i in range(first, first + length))
+    return f"{{{names}}}" if length > 1 else names
+
+
+def _element(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
+    return builder.gep(context.make_array(array_type)(context, builder, array).data, [index])
+
+
+def loader(dtype: str, width: int, shared: bool = False, cached: bool = False) -> Function:
+    """load(address, words, at): `width` elements, in one instruction, into 32-bit words[at:].
+
+    A `cached` one asks the first-level cache to keep its neighbours while x streams through.
+    """
+    suffix, registers = _access(dtype, width)
+    register = _I64 if suffix.endswith("64") else _I32
+    space, address_type = ("shared", types.int32) if shared else ("global.nc", types.int64)
+    text = (
+        f"ld.{space}{'.L1::evict_last' * cached}{suffix} {_operands(0, registers)}, [${registers}];"
+    )
+
+    @intrinsic
+    def load(typing: Any, address: Any, words: Any, at: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            # Marked as touching memory so that it stays ahead of the arithmetic that waits for it.
+            loaded = _ptx(builder, text, [register] * registers, [args[0]], memory=True)
+            values = cgutils.unpack_tuple(builder, loaded) if registers > 1 else [loaded]
+            if register == _I64:  # in halves, which LLVM puts together again
+                halves = (builder.lshr(v, _I64(shift)) for v in values for shift in (0, 32))
+                values = [builder.trunc(half, _I32) for half in halves]
+            for k, value in enumerate(values):
+                at = builder.add(args[2], _I64(k))
+                builder.store(value, _element(context, builder, words, args[1], at))
+
+        return types.void(address_type, words, types.int64), generate
+
+    return load
+
+
+def storer(dtype: str, width: int) -> Function:
+    """store(address, words, at): `width` elements from words[at:], in one instruction."""
+    suffix, registers = _access(dtype, width)
+    text = f"st.global{suffix} [$0], {_operands(1, registers)};"
+
+    @intrinsic
+    def store(typing: Any, address: Any, words: Any, at: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            indices = (builder.add(args[2], _I64(k)) for k in range(registers))
+            values = [builder.load(_element(context, builder, words, args[1], i)) for i in indices]
+            _ptx(builder, text, [], [args[0], *values], memory=True)
+
+        return types.void(types.int64, words, types.int64), generate
+
+    return store
+
+
+def shared_memory() -> Function:
+    """() -> the 32-bit address of the block's dynamic shared memory."""
+
+    @intrinsic
+    def address_of(typing: Any, array: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            generic = builder.ptrtoint(_element(context, builder, array, args[0], _I64(0)), _I64)
+            return builder.trunc(
+                _ptx(builder, "cvta.to.shared.u64 $0, $1;", [_I64], [generic]), _I32
+            )
+
+        return types.int32(array), generate
+
+    return cuda.jit(lambda: address_of(cuda.shared.array(0, np.int64, alignment=16)), device=True)
+
+
+def shared_access(dtype: str) -> tuple[Function, Function]:
+    """read(address) -> word and write(address, word), for one element of shared memory."""
+    word, bits = types.int64 if dtype == "float64" else types.int32, 8 * ITEMSIZE[dtype]
+    return (
+        _instruction(f"ld.shared.b{bits} $0, [$1];", word(types.int32), memory=True),
+        _instruction(f"st.shared.b{bits} [$0], $1;", types.void(types.int32, word), memory=True),
+    )
+
+
+def packet_copier(arithmetic: CudaArithmetic) -> tuple[Function, Function]:
+    """copy(shared, address) starts moving 16 bytes to shared memory; wait() ends all copies."""
+    start, finish = "cp.async.cg.shared.global [$0], [$1], 16;", "cp.async.wait_all;"
+    if not arithmetic.ampere:
+        start = "{ .reg .b64 a, b; ld.global.v2.b64 {a, b}, [$1]; st.shared.v2.b64 [$0], {a, b}; }"
+        finish = ""
+    return (
+        _instruction(start, types.void(types.int32, types.int64), memory=True),
+        _instruction(finish, types.void(), memory=True),
+    )
+
+
+def unrolled(times: int, body: Function) -> Function:
+    """run(arguments) calls body(i, *arguments) for i in range(times), with no loop.
+
+    NVVM unrolls only short loops, and an array that a loop indexes cannot live in registers.
+    """
+
+    @intrinsic
+    def run(typing: Any, arguments: Any) -> Any:
+        function = typing.resolve_value_type(body)
+        called = typing.resolve_function_type(function, (types.int64, *arguments), {})
+
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            for i in range(times):
+                unpacked = [builder.extract_value(args[0], k) for k in range(len(arguments))]
+                context.get_function(function, called)(builder, [_I64(i), *unpacked])
+
+        return types.void(arguments), generate
+
+    return run

@@ -1,1 +1,0 @@
-"""The tuned GPU kernels, each built for one `Variant`."""

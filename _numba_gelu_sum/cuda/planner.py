@@ -1,0 +1,95 @@
+"""Which family of kernels takes a job. The same layout on the same GPU gives the same plan."""
+
+from ..core.jobs import Axis, Elementwise, Job, Reduction, Term, X, count, position
+from ..core.operands import ITEMSIZE, PACKET, Role
+from . import plain
+from .elementwise import plan as elementwise
+from .elementwise import reordering
+from .launches import Launch
+from .segments import plan as segments
+from .sweep import folds
+from .sweep import plan as sweep
+from .tiles import plan as tiles
+from .transposing import plan as transposing
+from .tuning import Tuning
+
+
+def plan(job: Job, tuning: Tuning) -> tuple[Launch, ...]:
+    if job.kind == "segmented":
+        return segments.plan(job, tuning)
+    if job.kind == "elementwise":
+        return _for_elementwise(job, tuning)
+    family = _family(job, tuning)
+    if family == "plain":
+        return (plain.plan(job, tuning),)
+    if family == "tiles":
+        return (tiles.plan(job, tuning),)
+    has_gelu = job.terms.summed != Term.IDENTITY
+    if has_gelu and (turned := transposing.forward(job, family == "columns", tuning)):
+        return (turned,)
+    if sweep.scatters_stores(job, tuning):
+        return sweep.plan(sweep.in_patches(job, family, tuning), family, tuning)
+    if has_gelu and family == "strided" and count(job.kept + job.reduced) > tuning.cached_elements:
+        return _for_unaligned(job, tuning)
+    return sweep.plan(job, family, tuning)
+
+
+def fuses(job: Reduction, tuning: Tuning) -> bool:
+    """A term is stored as x is loaded, which pays only in whole packets."""
+    return _family(job, tuning) in ("columns", "rows", "ragged")
+
+
+def _family(job: Reduction, tuning: Tuning) -> str:
+    x, column, row = job.operands[X], job.kept[0], job.reduced[0]
+    size = ITEMSIZE[x.dtype]
+    if job.terms.summed == Term.IDENTITY:  # weights or partial sums: few, and of any dtype
+        return "strided"
+    if plain.fits(job, tuning):
+        return "plain"
+    if _in_packets(job.kept + job.reduced, size, x.phase):
+        return "columns"
+    if tiles.fits(job, tuning):
+        return "tiles"
+    if _in_packets(job.reduced + job.kept, size, x.phase):
+        return "rows"
+    contiguous_rows = len(job.reduced) == 1 and row.strides[X] == size != column.strides[X]
+    return "ragged" if contiguous_rows and row.size * size >= tuning.ragged_bytes else "strided"
+
+
+def _in_packets(axes: tuple[Axis, ...], size: int, phase: int) -> bool:
+    """Whether aligned packets along the first axis cover x exactly."""
+    offsets = phase | axes[0].size * size
+    for axis in axes[1:]:
+        offsets |= axis.strides[X]
+    return axes[0].strides[X] == size and offsets % PACKET == 0
+
+
+def _for_unaligned(job: Reduction, tuning: Tuning) -> tuple[Launch, ...]:
+    """A large input is worth compiling a kernel that widens its loads."""
+    if wide := folds.widened(job, tuning):
+        family = "columns" if _family(wide, tuning) == "columns" else _narrow_family(wide, tuning)
+        if family != "strided":
+            return folds.plan(job, wide, family, tuning)
+    return sweep.plan(job, _narrow_family(job, tuning), tuning)
+
+
+def _narrow_family(job: Reduction, tuning: Tuning) -> str:
+    """Loads of one element are wide enough for all but the half types."""
+    columns, strides = job.kept[0]
+    halves = strides[X] == ITEMSIZE[job.operands[X].dtype] == 2
+    return "shifted" if halves and columns >= tuning.shifted_columns else "strided"
+
+
+def _for_elementwise(job: Elementwise, tuning: Tuning) -> tuple[Launch, ...]:
+    incoming = position(job.operands, Role.INCOMING)
+    (_, (stride,)), *others = job.axes[incoming]
+    size = ITEMSIZE[job.operands[incoming].dtype]
+    transposed = stride > size and any(axis.strides == (size,) for axis in others)
+    if not transposed or count(job.axes[X]) <= tuning.small_elements:
+        return (elementwise.plan(job, tuning),)
+    if reordering.pays(job, incoming, tuning):
+        copy, in_order, copy_bytes = reordering.split(job, incoming)
+        turned = transposing.forward(copy, False, tuning)
+        last = elementwise.plan(in_order, tuning)._replace(partial_bytes=copy_bytes)
+        return (turned, last) if turned else (*plan(copy, tuning), last)
+    return (transposing.backward(job, incoming, tuning) or elementwise.plan(job, tuning),)

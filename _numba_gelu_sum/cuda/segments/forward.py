@@ -1,0 +1,175 @@
+"""The first pass over segments.
+
+A walker writes the result of each segment that lies within its walk. Of one that began earlier it
+leaves its piece in shared memory, for the walker where the segment began. A piece that crosses a
+seam goes to the scratch, which holds for each seam a record and the sums on either side.
+
+The last blocks of the grid walk nothing, but `fill`.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from ...core.jobs import OUT, X
+from ...core.operands import ITEMSIZE, Role, accumulator
+from ...numerics.arithmetic import Function
+from ..common import blocks, intrinsics
+from ..common.intrinsics import CudaArithmetic
+from ..launches import Variant
+from . import parts
+from .fill import filler
+from .plan import MOST_THREADS, RECORD_BYTES, TAPER
+
+_SEGMENT, _START, _END, _CARRIED = range(4)  # what a walker knows of its current segment
+
+
+def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
+    real, index, locate = arithmetic.real, intrinsics.integer(variant.index_bits), intrinsics.locate
+    width, depth, sums_dtype = variant.width, variant.depth, accumulator(variant.terms.dtype)
+    int32, size, jit = intrinsics.integer(32), ITEMSIZE[sums_dtype], arithmetic.jit
+    carry, carry_steps = arithmetic.carry(), blocks.carry_steps(variant)
+    find, skip = parts.finder(variant, arithmetic)
+    operands = parts.operands_of(variant, arithmetic)
+    load_rows, batch_words = parts.row_loader(operands, depth, arithmetic), depth * operands.words
+    add_row, fill = parts.row_adder(operands, width, arithmetic), filler(variant, arithmetic)
+    write_result = parts.result_writer(variant, arithmetic)
+    write_sums = blocks.writer(sums_dtype, width, arithmetic)
+    store_two, shared_memory = intrinsics.storer("float64", 2), intrinsics.shared_memory()
+    read_shared, write_shared = blocks.shared_sums(arithmetic)
+    offsets_at, pieces, records = map(variant.position, (Role.OFFSETS, Role.PIECES, Role.RECORDS))
+
+    @jit
+    def start_of(share: Any, plan: Any) -> Any:
+        return index((share + (TAPER - 1) * min(index(share), plan.long_shares)) * plan.short_rows)
+
+    @jit
+    def share_of(row: Any, plan: Any) -> Any:
+        if_all_short = index(row // plan.short_rows)
+        return max(if_all_short // TAPER, if_all_short - (TAPER - 1) * plan.long_shares)
+
+    @jit
+    def piece_at(walker: Any, j: Any) -> Any:
+        thread = int32(walker * cuda.blockDim.x + cuda.threadIdx.x)
+        return int32(shared_memory() + (j * MOST_THREADS + thread) * size)
+
+    # The totals of the compensated sums are seldom touched, and registers are scarce.
+    total_at = jit(lambda j: piece_at(cuda.threadIdx.y, width + j))
+
+    @jit
+    def enter(row: Any, sums: Any, current: Any, offsets: Any) -> None:
+        """Begin on the segment of this row."""
+        segment, start, end = find(offsets, current[_SEGMENT], current[_END], row)
+        current[_SEGMENT], current[_START], current[_END] = segment, start, end
+        current[_CARRIED] = 0
+        for j in range(width):
+            sums[j] = real(0)
+
+    @jit
+    def is_real(current: Any, plan: Any) -> Any:
+        return 0 <= current[_SEGMENT] < index(plan.entries - 1)
+
+    @jit
+    def put(sums: Any, current: Any, thread: Any) -> None:
+        """Write the sums of all that this block has of a segment."""
+        (addresses, plan, slot, share, _), start, end = thread, current[_START], current[_END]
+        share_start = start_of(share, plan)
+        if start < share_start or end > start_of(share + 1, plan):
+            side = 2 * share - (start < share_start)
+            write_sums(addresses[pieces] + side * plan.sums_step + slot * width * size, sums, 0)
+        else:
+            row = addresses[OUT] + current[_SEGMENT] * plan.out_step
+            write_result(row, slot, sums, index(end - start), plan.mean)
+
+    @jit
+    def leave(sums: Any, current: Any, thread: Any) -> Any:
+        """Complete the sums, and say whether they are this walker's to `put`."""
+        _, plan, _, _, first = thread
+        if current[_CARRIED]:
+            for j in range(width):
+                sums[j] += read_shared(total_at(j))
+        if current[_START] < first and cuda.threadIdx.y > 0:
+            for j in range(width):
+                write_shared(piece_at(cuda.threadIdx.y, j), sums[j])
+            return False
+        return is_real(current, plan)
+
+    @jit
+    def step(d: Any, words: Any, sums: Any, current: Any, walk: Any, thread: Any) -> None:
+        row, stop, offsets = walk
+        if index(row + d) < stop:
+            if index(row + d) >= current[_END]:
+                if leave(sums, current, thread):
+                    put(sums, current, thread)
+                enter(index(row + d), sums, current, offsets)
+            add_row((sums, words, d))
+
+    steps = intrinsics.unrolled(depth, step)
+
+    @jit
+    def walk(sums: Any, current: Any, stop: Any, offsets: Any, thread: Any) -> None:
+        (addresses, plan, slot, _, first), words = thread, cuda.local.array(batch_words, np.int32)
+        x = addresses[X] + locate(slot, plan.columns)[0] + first * plan.x_step
+        row = first if is_real(current, plan) or current[_END] < stop else stop
+        while row < stop:
+            load_rows((words, x, plan.x_step, index(stop - row)))
+            steps((words, sums, current, (row, stop, offsets), thread))
+            row, x = index(row + depth), x + depth * plan.x_step
+            if index(row - first) & (carry_steps - 1) == 0:
+                for j in range(width):
+                    before = read_shared(total_at(j)) if current[_CARRIED] else real(0)
+                    total, sums[j] = carry(before, sums[j])
+                    write_shared(total_at(j), total)
+                current[_CARRIED] = 1
+
+    @jit
+    def record(current: Any, thread: Any) -> None:
+        """The segment at a seam, its length, and the shares in which it begins and ends."""
+        (addresses, plan, _, share, _), words = thread, cuda.local.array(4, np.int64)
+        words[0], words[1] = current[_SEGMENT], current[_END] - current[_START]
+        words[2] = words[3] = share
+        if is_real(current, plan):
+            words[2] = share_of(current[_START], plan)
+            words[3] = share_of(index(current[_END] - 1), plan)
+        store_two(addresses[records] + share * RECORD_BYTES, words, 0)
+        store_two(addresses[records] + share * RECORD_BYTES + RECORD_BYTES // 2, words, 2)
+
+    @jit
+    def add_later_pieces(sums: Any, row: Any, end: Any, walk_rows: Any) -> None:
+        walker, rest = cuda.threadIdx.y, cuda.local.array(width, real)
+        for j in range(width):
+            rest[j] = real(0)
+        while row < end:
+            row, walker = index(row + walk_rows), int32(walker + 1)
+            for j in range(width):
+                sums[j], rest[j] = carry(sums[j], rest[j] + read_shared(piece_at(walker, j)))
+
+    def gelu_segment_sum(addresses: Any, plan: Any) -> None:
+        if cuda.blockIdx.x >= plan.walking_blocks:
+            fill(addresses, plan)
+            return
+        share, slot = locate(index(cuda.blockIdx.x), plan.blocks)
+        share, slot = index(share), index(slot + cuda.threadIdx.x)
+        walk_rows = index(plan.short_walk * (TAPER if share < plan.long_shares else 1))
+        first = index(start_of(share, plan) + cuda.threadIdx.y * walk_rows)
+        share_end = min(start_of(share + 1, plan), plan.rows)
+        stop = min(index(first + walk_rows), share_end)
+        thread = addresses, plan, slot, share, first
+        offsets = addresses[offsets_at], plan.offsets_step, plan.entries, plan.rows
+        sums, current = cuda.local.array(width, real), cuda.local.array(4, index)
+
+        current[_SEGMENT], current[_END] = skip(offsets, start_of(share, plan))
+        owns_last = False
+        if first < stop and slot < plan.slots:
+            enter(first, sums, current, offsets)
+            walk(sums, current, stop, offsets, thread)
+            owns_last = leave(sums, current, thread)
+            if slot == 0 and stop == share_end < plan.rows:
+                record(current, thread)
+        cuda.syncthreads()
+        if owns_last:
+            add_later_pieces(sums, stop, min(current[_END], share_end), walk_rows)
+            put(sums, current, thread)
+
+    return gelu_segment_sum

@@ -1,0 +1,220 @@
+"""The sweep's kernel. It reads a batch's weights first, and makes no load that they all mask."""
+
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from ...core.jobs import OUT, Term, X
+from ...core.operands import ITEMSIZE, PACKET
+from ...numerics.arithmetic import Function
+from ..common import blocks, intrinsics
+from ..common.intrinsics import FIRST_STRIDE, CudaArithmetic
+from ..common.operands import Operands, one_at_a_time
+from ..common.reader import Load
+from ..launches import Access, Variant
+
+
+def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
+    source, width, lanes, depth = variant.source, variant.width, variant.lanes, variant.depth
+    real, index, locate = arithmetic.real, intrinsics.integer(variant.index_bits), intrinsics.locate
+    int32 = intrinsics.integer(32)
+    jit, unrolled, carry = arithmetic.jit, intrinsics.unrolled, arithmetic.carry()
+
+    size, carry_steps = ITEMSIZE[source], blocks.carry_steps(variant)
+    # Narrow loads cannot afford a bounds check each, so whole batches skip them. Wide loads keep
+    # theirs: without those branches, ptxas saves registers by issuing one load at a time.
+    unchecked = width == 1 and variant.terms.summed != Term.IDENTITY
+    lookahead = depth - 1 if unchecked else 0
+    ragged, shifted = variant.family == "ragged", variant.family == "shifted"
+    columns = shifted or variant.family == "columns"
+    slot_outputs, arrays = variant.slot_outputs, len(variant.accesses)
+    outputs, width_log2 = lanes * slot_outputs, width.bit_length() - 1
+
+    @jit
+    def element_stride(plan: Any, k: Any) -> Any:
+        """Between the elements of one load of operand k. The axes count whole loads."""
+        axis = plan.kept[0] if columns else plan.reduced[0]
+        return axis[FIRST_STRIDE + k] >> width_log2
+
+    def addressing(k: int, access: Access) -> Function:
+        gathered, itemsize = access.way == "gather", ITEMSIZE[access.dtype]
+
+        def address(where: Any, j: Any) -> Any:
+            starts, lane, offsets, plan = where[:4]
+            stride = element_stride(plan, k) if gathered else itemsize
+            return starts[lane * arrays + k] + offsets[k] + j * stride
+
+        return jit(address)
+
+    divide = blocks.divider(variant.index_bits, arithmetic)
+
+    @jit
+    def overlap(slot: Any, plan: Any) -> Any:
+        """By how many columns a shifted slot must move back, to end with its row."""
+        return max(0, index((divide(slot, plan.kept[0])[1] + 1) * width - plan.columns))
+
+    operands = Operands(variant.accesses, width, addressing, variant.terms, arithmetic)
+    add, settle, store, load_held = (
+        operands.add,
+        operands.settle,
+        operands.store,
+        operands.load_held,
+    )
+    held_words, batch_words = lanes * operands.held_words, depth * lanes * operands.words
+    start_words, held_room, no_offsets = lanes * arrays, max(held_words, 1), (0,) * arrays
+    write = blocks.writer(variant.target, slot_outputs, arithmetic)
+    write_one = blocks.writer(variant.target, 1, arithmetic) if slot_outputs > 1 else write
+    add_slices = blocks.slice_adder(outputs, arithmetic)
+    scale = blocks.scaler(outputs, slot_outputs, operands.elements, arithmetic)
+
+    def for_each_load(action: Function) -> Function:
+        """Calls action(load, where) for each lane, at each step of a batch that exists."""
+
+        @jit
+        def at_lane(lane: Any, d: Any, offsets: Any, thread: Any, words: Any) -> None:
+            sums, starts, held, plan = thread
+            load = Load(held, lane, words, d * lanes + lane, plan.scale)
+            action(load, (starts, lane, offsets, plan, sums))
+
+        at_lanes = unrolled(lanes, at_lane)
+
+        @jit
+        def at_step(d: Any, thread: Any, words: Any, walk: Any) -> None:
+            (step, hop, end, whole), plan = walk, thread[-1]
+            if whole or index(step + d * hop) < end:
+                at_lanes((d, locate(index(step + d * hop), plan.reduced), thread, words))
+
+        return unrolled(depth, at_step)
+
+    @jit
+    def add_column(j: Any, sums: Any, load: Any) -> None:
+        k = load.lane * slot_outputs + j
+        sums[k] = add(sums[k], load, j)
+
+    add_columns, subtotal = unrolled(slot_outputs, add_column), operands.subtotal()
+    one_term_each = slot_outputs == width
+
+    @jit
+    def add_load(load: Any, where: Any) -> None:
+        sums = where[-1]
+        settle(load, where)
+        if one_term_each:
+            add_columns((sums, load))
+        else:
+            sums[load.lane] += subtotal(load)
+        store(load, where)
+
+    load_weights, load_steps = map(for_each_load, (operands.load_weight, operands.load_rest))
+    add_steps = for_each_load(operands.if_wanted(add_load, operands.store_zeros))
+    masked = operands.masked
+
+    @jit
+    def add_batch(thread: Any, walk: Any) -> None:
+        """Add `depth` steps, or those before the end. All loads start before any is used."""
+        words = cuda.local.array(batch_words, np.int32)
+        if masked:
+            load_weights((thread, words, walk))
+        load_steps((thread, words, walk))
+        add_steps((thread, words, walk))
+
+    def edge_addressing(k: int, access: Access) -> Function:
+        itemsize, is_x = ITEMSIZE[access.dtype], k == X
+
+        def address(where: Any, j: Any) -> Any:
+            starts, element, plan = where
+            return starts[k] + element * (itemsize if is_x else element_stride(plan, k))
+
+        return jit(address)
+
+    add_element = one_at_a_time(variant.accesses, edge_addressing, variant.terms, arithmetic)
+
+    @jit
+    def add_edges(starts: Any, plan: Any, head: Any, packets: Any, rank: Any, slices: Any) -> Any:
+        """The terms of a ragged row that lie before and after its whole packets."""
+        total = real(0)
+        while rank < index(plan.steps - packets * width):
+            element = rank if rank < head else rank + packets * width
+            total = add_element(total, (starts, element, plan), plan.scale)
+            rank = index(rank + slices)
+        return total
+
+    @jit
+    def start_lane(lane: Any, addresses: Any, thread: Any, owned: Any) -> None:
+        (_, starts, held, plan), (slot, hop, end) = thread, owned
+        # A lane past the last slot repeats it, and stores no sums.
+        slot = min(index(slot + lane * hop), index(end - 1))
+        offsets = locate(slot, plan.kept)
+        for k in range(arrays):
+            starts[lane * arrays + k] = addresses[k] + offsets[k]
+            if shifted:
+                starts[lane * arrays + k] -= overlap(slot, plan) * element_stride(plan, k)
+        if held_words:
+            load_held(Load(held, lane, held, 0), (starts, lane, no_offsets, plan))
+
+    start_lanes = unrolled(lanes, start_lane)
+
+    @jit
+    def store_lane(lane: Any, out: Any, sums: Any, plan: Any, owned: Any) -> None:
+        (slot, hop, end), stride = owned, plan.output_stride
+        if index(slot + lane * hop) < end:
+            back = overlap(index(slot + lane * hop), plan) if shifted else 0
+            address = out + locate(index(slot + lane * hop), plan.kept)[OUT] - back * stride
+            if slot_outputs == 1 or (plan.wide_store and back == 0):
+                write(address, sums, lane * slot_outputs)
+            else:
+                for k in range(slot_outputs):
+                    write_one(address + k * stride, sums, lane * slot_outputs + k)
+
+    store_lanes = unrolled(lanes, store_lane)
+
+    def gelu_sum_sweep(addresses: Any, plan: Any) -> None:
+        slots, steps = plan.slots, plan.steps
+        slices = index(1 << plan.slices_log2)
+        rank = index(cuda.threadIdx.y & (slices - 1))
+        block_slots = index(cuda.blockDim.x * int32(cuda.blockDim.y >> plan.slices_log2))
+        group = int32(cuda.threadIdx.y >> plan.slices_log2)
+        slot = index(group * cuda.blockDim.x + cuda.threadIdx.x)
+        slot = index(slot + cuda.blockIdx.x * lanes * block_slots)
+        owned_slots = slot, block_slots, slots
+
+        totals, recent = cuda.local.array(outputs, real), cuda.local.array(outputs, real)
+        starts = cuda.local.array(start_words, np.int64)  # of each lane, in each operand
+        held = cuda.local.array(held_room, np.int32)
+        thread = recent, starts, held, plan
+        start_lanes((addresses, thread, owned_slots))
+        for k in range(outputs):
+            totals[k] = recent[k] = real(0)
+        if ragged:
+            head = min(index((-starts[X] & (PACKET - 1)) // size), steps)
+            steps = index((steps - head) // width)
+            if cuda.blockIdx.y == 0:
+                recent[0] = add_edges(starts, plan, head, steps, rank, slices)
+            starts[X] += head * size
+            for k in range(OUT + 1, arrays):
+                starts[k] += head * element_stride(plan, k)
+
+        first = index(cuda.blockIdx.y * plan.part_steps)
+        end = min(index(first + plan.part_steps), steps)
+        step = index(first + rank) if slot < slots else end
+        carry_mask = index(carry_steps * slices - 1)
+        while index(step + lookahead * slices) < end:
+            add_batch(thread, (step, slices, end, unchecked))
+            if index(step & carry_mask) >= index((carry_steps - depth) * slices):
+                for k in range(outputs):
+                    totals[k], recent[k] = carry(totals[k], recent[k])
+            # Keep this last. NVVM may move it to the loop's end, even past code that uses it.
+            step = index(step + depth * slices)
+        if unchecked and step < end:
+            add_batch(thread, (step, slices, end, False))
+        for k in range(outputs):
+            totals[k] += recent[k]
+
+        add_slices(totals, slices)
+        if rank != 0:
+            return
+        scale(totals, held, plan)
+        out = addresses[OUT] + cuda.blockIdx.y * plan.part_stride
+        store_lanes((out, totals, plan, owned_slots))
+
+    return gelu_sum_sweep

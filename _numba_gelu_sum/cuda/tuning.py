@@ -1,0 +1,84 @@
+"""Every threshold of the planner. They were measured on Hopper GPUs.
+
+A rule stays only if it gains 20% on some layout, or 5% on one that models use.
+"""
+
+from typing import NamedTuple
+
+Shapes = tuple[tuple[int, int, int], ...]  # (the most steps that a thread takes, lanes, depth)
+_ANY = 1 << 62
+
+
+class Tuning(NamedTuple):
+    multiprocessors: int
+
+    # Choosing a family
+    small_elements: int = 1 << 21  # up to here, latency sets the time and not bandwidth
+    cached_elements: int = 1 << 24  # up to here, L2 hides narrow loads and a second launch shows
+    plain_outputs: int = 1 << 15  # beyond these two, the plain kernel's serial loads start to show
+    plain_terms: int = 4
+    ragged_bytes: int = 256  # in a row, below which its two edges cost too much
+    shifted_columns: int = 24  # below which the overlap of a row's last slot does
+    fold_share: int = 200  # bytes of x that a fold needs for each byte of its partial sums
+    reorder_uses: int = 16  # of each incoming element, for a copy to cost less than patches
+    index_limit: int = (1 << 31) - (1 << 27)  # for 32 bits, with room to overshoot by a block
+
+    # The sweep
+    threads: int = 256  # in a block
+    few_threads: int = 128  # a smaller block frees its registers sooner
+    resident_threads: int = 1536  # that a multiprocessor holds, at the sweep's use of registers
+    waves: int = 32  # times that the GPU should be filled, so that the last one's idling is small
+    few_waves: int = 5  # below which the larger block is quicker
+    batches: int = 4  # of loads for each thread, below which its set-up starts to show
+    least_steps: int = 4  # for a slice that only widens a run; twice that with further operands
+    run_bytes: int = 128  # that neighbouring threads should read side by side
+    split_blocks: int = 24  # for each multiprocessor, at most, from splitting sums
+    split_share: int = 400  # bytes of x for each byte of partial sums, once the GPU is full
+    medium_bytes: int = 32 << 20  # up to these two, short runs cost less than a second pass
+    medium_steps: int = 2048
+    many_pieces: int = 3 << 20  # short pieces in x, from which joining them repays a second pass
+    loads_per_store: float = 1.5  # scattered loads that take as long as one scattered store
+    # Lanes make up for a short walk. With further operands, registers run out at fewer loads.
+    wide_shapes: Shapes = ((1, 4, 1), (2, 2, 2), (_ANY, 1, 4))
+    narrow_shapes: Shapes = ((4, 8, 4), (_ANY, 4, 8))
+    narrow_shapes_with_operands: Shapes = ((_ANY, 4, 4),)
+    few_slots: int = 64  # below which narrow loads get one lane and the greatest depth
+    few_slots_if_steps_are_dear: int = (
+        16  # then lanes pay sooner, as they share each step's address
+    )
+    greatest_depth: int = 16
+
+    # Tiles
+    tile_thread_bytes: int = 160  # that a thread should take from a tile
+    tile_round_outputs: int = 1 << 17  # that fill the GPU, so that a thread may take one more
+    adjacent_bytes: int = 8  # between outputs, up to which direct loads lie close enough together
+    bank_conflicts: int = 4  # that a tile can afford
+
+    # Elementwise
+    sheet_bytes: int = 32 << 10  # of incoming gradient for each multiprocessor, that stay in L2
+
+    # Transposing
+    patch_outputs: int = 1 << 19  # from which patches fill the GPU
+    patch_outputs_per_step: int = 1 << 17  # from which even the largest patches do so evenly
+    patch_long_sum: int = 16  # steps, beyond which only a sweep over packets of halves keeps up
+    patch_few_steps: int = 4  # up to which the stores set the time
+    patch_part_steps: int = 8  # with more, a gradient's block falls behind those it shares with
+    least_plane: int = 384  # elements, that keep a block's lanes busy
+    small_plane: int = 1024  # elements, that only a few warps share
+    most_overlap: float = 1.3  # the area of full patches over the plane's
+    far_columns: int = 60_000  # from which a sweep's stores to one sector no longer meet in L2
+    far_outputs: int = 1 << 20  # that patches need for such long sums
+    near_blocks: int = 256  # that run at about the same time
+
+    # Segments
+    segment_threads: int = 128  # in a block; the kernel has room for no more
+    segment_resident_threads: int = 1024  # that a multiprocessor holds, at their use of registers
+    walk_rows: int = 128  # over which a walker's first search hardly shows
+    backward_walk_rows: int = 32  # shorter, since it leaves no seams to join
+    small_walk_rows: int = 16  # that take less time than a second pass
+    many_shares: int = 256  # from which the GPU would idle behind the last long ones
+    short_shares_part: float = 0.25  # of the rows, that then goes to short shares
+    most_turns: int = 8  # walkers that take turns at narrow rows, to write whole sectors together
+    seam_threads: int = 256  # in a block of the second pass, which takes so many slots and seams
+    seam_slots: int = 8
+    block_seams: int = 32

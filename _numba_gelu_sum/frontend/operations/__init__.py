@@ -1,0 +1,1 @@
+"""One file for each operation: all that the front end knows of it."""
