@@ -1,7 +1,18 @@
 # Type checkers read no installed lone module, so its types are here. A test keeps the two in step.
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, Protocol, SupportsIndex, TypeAlias, overload
+from typing import (
+    Any,
+    Generic,
+    Literal,
+    Protocol,
+    SupportsIndex,
+    TypeAlias,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    overload,
+)
 
 import numpy as np
 import torch
@@ -29,143 +40,74 @@ class _CudaArray(Protocol):
 
 _Dim: TypeAlias = SupportsIndex | Sequence[SupportsIndex] | None
 _Form: TypeAlias = Literal["none", "tanh"]
-_DType: TypeAlias = torch.dtype | DTypeLike | None
 _Array: TypeAlias = NDArray[Any]
+_Floats: TypeAlias = NDArray[np.floating[Any]]
 _AnyArray: TypeAlias = Tensor | _Array | _CudaArray
+_A = TypeVar("_A")  # the kind of array that x is
+
+class _Common(TypedDict, total=False):
+    approximate: _Form
+    dtype: torch.dtype | DTypeLike | None
+
+class _SumOptions(_Common, Generic[_A], total=False):
+    out: _A | None
+    weight: _A | None
+    bias: _A | None
+
+class _MeanOptions(_SumOptions[_A], total=False):
+    empty: float
+
+class _SegmentOptions(_Common, total=False):
+    check: bool
+
+class _SegmentMeanOptions(_SegmentOptions, total=False):
+    empty: float
 
 gelu_sum_kernel: Any
 
 @overload
 def gelu_sum(
-    x: Tensor,
-    dim: _Dim = 0,
-    keepdim: bool = False,
-    *,
-    approximate: _Form = "none",
-    dtype: _DType = None,
-    out: Tensor | None = None,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
+    x: Tensor, dim: _Dim = 0, keepdim: bool = False, **options: Unpack[_SumOptions[Tensor]]
 ) -> Tensor: ...
 @overload
 def gelu_sum(
-    x: _Array,
-    dim: _Dim = 0,
-    keepdim: bool = False,
-    *,
-    approximate: _Form = "none",
-    dtype: _DType = None,
-    out: _Array | None = None,
-    weight: _Array | None = None,
-    bias: _Array | None = None,
-) -> NDArray[np.floating[Any]]: ...
+    x: _Array, dim: _Dim = 0, keepdim: bool = False, **options: Unpack[_SumOptions[_Array]]
+) -> _Floats: ...
 @overload
 def gelu_sum(
-    x: _CudaArray,
-    dim: _Dim = 0,
-    keepdim: bool = False,
-    *,
-    approximate: _Form = "none",
-    dtype: _DType = None,
-    out: _CudaArray | None = None,
-    weight: _CudaArray | None = None,
-    bias: _CudaArray | None = None,
+    x: _CudaArray, dim: _Dim = 0, keepdim: bool = False, **options: Unpack[_SumOptions[_CudaArray]]
 ) -> Any: ...
 @overload
 def gelu_mean(
-    x: Tensor,
-    dim: _Dim = 0,
-    keepdim: bool = False,
-    *,
-    approximate: _Form = "none",
-    dtype: _DType = None,
-    out: Tensor | None = None,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    empty: float = ...,
+    x: Tensor, dim: _Dim = 0, keepdim: bool = False, **options: Unpack[_MeanOptions[Tensor]]
 ) -> Tensor: ...
 @overload
 def gelu_mean(
-    x: _Array,
-    dim: _Dim = 0,
-    keepdim: bool = False,
-    *,
-    approximate: _Form = "none",
-    dtype: _DType = None,
-    out: _Array | None = None,
-    weight: _Array | None = None,
-    bias: _Array | None = None,
-    empty: float = ...,
-) -> NDArray[np.floating[Any]]: ...
+    x: _Array, dim: _Dim = 0, keepdim: bool = False, **options: Unpack[_MeanOptions[_Array]]
+) -> _Floats: ...
 @overload
 def gelu_mean(
-    x: _CudaArray,
-    dim: _Dim = 0,
-    keepdim: bool = False,
-    *,
-    approximate: _Form = "none",
-    dtype: _DType = None,
-    out: _CudaArray | None = None,
-    weight: _CudaArray | None = None,
-    bias: _CudaArray | None = None,
-    empty: float = ...,
+    x: _CudaArray, dim: _Dim = 0, keepdim: bool = False, **options: Unpack[_MeanOptions[_CudaArray]]
 ) -> Any: ...
 @overload
-def gelu_segment_sum(
-    x: Tensor,
-    offsets: Tensor,
-    *,
-    approximate: _Form = "none",
-    dtype: _DType = None,
-    check: bool = True,
-) -> Tensor: ...
+def gelu_segment_sum(x: Tensor, offsets: Tensor, **options: Unpack[_SegmentOptions]) -> Tensor: ...
+@overload
+def gelu_segment_sum(x: _Array, offsets: _Array, **options: Unpack[_SegmentOptions]) -> _Floats: ...
 @overload
 def gelu_segment_sum(
-    x: _Array,
-    offsets: _Array,
-    *,
-    approximate: _Form = "none",
-    dtype: _DType = None,
-    check: bool = True,
-) -> NDArray[np.floating[Any]]: ...
-@overload
-def gelu_segment_sum(
-    x: _CudaArray,
-    offsets: _CudaArray,
-    *,
-    approximate: _Form = "none",
-    dtype: _DType = None,
-    check: bool = True,
+    x: _CudaArray, offsets: _CudaArray, **options: Unpack[_SegmentOptions]
 ) -> Any: ...
 @overload
 def gelu_segment_mean(
-    x: Tensor,
-    offsets: Tensor,
-    *,
-    approximate: _Form = "none",
-    dtype: _DType = None,
-    check: bool = True,
-    empty: float = ...,
+    x: Tensor, offsets: Tensor, **options: Unpack[_SegmentMeanOptions]
 ) -> Tensor: ...
 @overload
 def gelu_segment_mean(
-    x: _Array,
-    offsets: _Array,
-    *,
-    approximate: _Form = "none",
-    dtype: _DType = None,
-    check: bool = True,
-    empty: float = ...,
-) -> NDArray[np.floating[Any]]: ...
+    x: _Array, offsets: _Array, **options: Unpack[_SegmentMeanOptions]
+) -> _Floats: ...
 @overload
 def gelu_segment_mean(
-    x: _CudaArray,
-    offsets: _CudaArray,
-    *,
-    approximate: _Form = "none",
-    dtype: _DType = None,
-    check: bool = True,
-    empty: float = ...,
+    x: _CudaArray, offsets: _CudaArray, **options: Unpack[_SegmentMeanOptions]
 ) -> Any: ...
 def gelu_sum_plain(x: Tensor) -> Tensor: ...
 def load_kernel() -> Any: ...
@@ -188,7 +130,7 @@ class _GeluReduction(torch.nn.Module):
     @overload
     def __call__(
         self, x: _Array, weight: _Array | None = None, bias: _Array | None = None
-    ) -> NDArray[np.floating[Any]]: ...
+    ) -> _Floats: ...
     @overload
     def __call__(
         self, x: _CudaArray, weight: _CudaArray | None = None, bias: _CudaArray | None = None

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic
 
-from ..numerics.arithmetic import Arithmetic, Function, bitcast
+from ..numerics.arithmetic import Arithmetic, bitcast
+from ..numerics.lowering import Function, emits
 from . import processor
 
 _EXP2_DEGREE = {"float32": 5, "float16": 4, "bfloat16": 4}
@@ -64,17 +64,11 @@ def _converts_float16() -> bool:
     return {"+f16c", "+avx"} <= set(processor.target()[2].split(","))
 
 
-@intrinsic
-def _widen_float16(typing: Any, bits: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.fpext(builder.bitcast(args[0], ir.HalfType()), ir.FloatType())
-
-    return types.float32(types.int16), generate
+@emits(lambda bits: types.float32(types.int16))
+def _widen_float16(builder: Any, bits: Any) -> Any:
+    return builder.fpext(builder.bitcast(bits, ir.HalfType()), ir.FloatType())
 
 
-@intrinsic
-def _narrow_to_float16(typing: Any, value: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.bitcast(builder.fptrunc(args[0], ir.HalfType()), ir.IntType(16))
-
-    return types.int16(types.float32), generate
+@emits(lambda value: types.int16(types.float32))
+def _narrow_to_float16(builder: Any, value: Any) -> Any:
+    return builder.bitcast(builder.fptrunc(value, ir.HalfType()), ir.IntType(16))

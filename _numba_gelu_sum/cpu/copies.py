@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..numerics.arithmetic import Function
+from ..numerics.lowering import Function
 from . import vectors
 from .intrinsics import (
     PAIR_BYTES,

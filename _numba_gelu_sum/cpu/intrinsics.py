@@ -6,9 +6,9 @@ from typing import Any
 import numba
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic
 
-from ..numerics.arithmetic import CPU_OPTIONS, Function
+from ..numerics.arithmetic import CPU_OPTIONS
+from ..numerics.lowering import Function, emits, llvm_type
 
 _CACHE_LINE = 64  # bytes
 
@@ -34,14 +34,8 @@ def record_at(record: Any) -> Function:
 
 
 def _from_address(result: Any) -> Function:
-    @intrinsic
-    def at(typing: Any, address: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            return as_pointer(builder, args[0], context.get_value_type(result))
-
-        return result(types.int64), generate
-
-    return at
+    typed = emits(lambda address: result(types.int64))
+    return typed(lambda builder, address: as_pointer(builder, address, llvm_type(result)))
 
 
 PAIR_BYTES = 16
@@ -50,43 +44,32 @@ words_at = _from_address(types.CPointer(types.int64))
 doubles_at = _from_address(types.CPointer(types.float64))
 
 
-@intrinsic
-def stack_memory(typing: Any, size: Any) -> Any:
+@emits(lambda size: types.int64(types.int64))
+def stack_memory(builder: Any, size: Any) -> Any:
     """The address of `size` bytes that last until the calling function returns."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        memory = builder.alloca(ir.IntType(8), size=args[0])
-        memory.align = 64
-        return builder.ptrtoint(memory, ir.IntType(64))
-
-    return types.int64(types.int64), generate
+    memory = builder.alloca(ir.IntType(8), size=size)
+    memory.align = 64
+    return builder.ptrtoint(memory, ir.IntType(64))
 
 
-@intrinsic
-def call_loop(typing: Any, address: Any, target: Any, stretches: Any, length: Any) -> Any:
+@emits(lambda *given: types.void(*[types.int64] * 4))
+def call_loop(builder: Any, address: Any, target: Any, stretches: Any, length: Any) -> None:
     """Call the C function at `address`, which is one of the `loops`."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * 3)
-        builder.call(builder.inttoptr(args[0], kind.as_pointer()), args[1:])
-
-    return types.void(*[types.int64] * 4), generate
+    kind = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * 3)
+    builder.call(builder.inttoptr(address, kind.as_pointer()), [target, stretches, length])
 
 
 def prefetcher(size: int) -> Function:
     """prefetch(address) asks the cache for `size` bytes and does not wait. It never faults."""
 
-    @intrinsic
-    def prefetch(typing: Any, address: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-            pointer, flag = ir.IntType(8).as_pointer(), ir.IntType(32)
-            kind = ir.FunctionType(ir.VoidType(), [pointer, flag, flag, flag])
-            hint = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
-            for line in range(0, size, _CACHE_LINE):
-                at = as_pointer(builder, builder.add(args[0], args[0].type(line)), pointer)
-                builder.call(hint, [at, flag(0), flag(3), flag(1)])  # to read, nearest cache, data
-
-        return types.void(types.int64), generate
+    @emits(lambda address: types.void(types.int64))
+    def prefetch(builder: Any, address: Any) -> None:
+        pointer, flag = ir.IntType(8).as_pointer(), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer, flag, flag, flag])
+        hint = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
+        for line in range(0, size, _CACHE_LINE):
+            at = as_pointer(builder, builder.add(address, address.type(line)), pointer)
+            builder.call(hint, [at, flag(0), flag(3), flag(1)])  # to read, nearest cache, data
 
     return prefetch
 
@@ -99,14 +82,7 @@ def on_integers(function: Callable[..., Any]) -> Function:
 
 
 def _marker(*attributes: str) -> Function:
-    @intrinsic
-    def mark(typing: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-            builder.function.attributes.update(attributes)
-
-        return types.void(), generate
-
-    return mark
+    return emits(types.void)(lambda builder: builder.function.attributes.update(attributes))
 
 
 # A function calls one of these to tell LLVM about itself. The second also keeps its loops from

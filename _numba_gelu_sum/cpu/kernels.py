@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from ..core.jobs import OUT, X
-from ..numerics.arithmetic import Arithmetic, Function
+from ..numerics.arithmetic import Arithmetic
+from ..numerics.lowering import Function
 from . import sums
 from .copies import offset
 from .intrinsics import (

@@ -16,7 +16,8 @@ import numpy as np
 from ..core.jobs import OUT, Term, X
 from ..core.operands import ITEMSIZE, Role
 from ..numerics import terms
-from ..numerics.arithmetic import WORD, Arithmetic, Function
+from ..numerics.arithmetic import WORD, Arithmetic
+from ..numerics.lowering import Function
 from . import processor, vectors
 from .arithmetic import CpuArithmetic
 from .intrinsics import doubles_at, pointer_to, prefetcher, words_at

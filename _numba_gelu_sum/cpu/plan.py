@@ -11,23 +11,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..core.jobs import (
-    OUT,
-    Axis,
-    Elementwise,
-    Job,
-    Reduction,
-    X,
-    bare_sum,
-    count,
-    memory_order,
-    merge,
-    most_parts,
-    partial_bytes,
-    position,
-    scaled,
-    split,
-)
+from ..core import jobs
+from ..core.jobs import OUT, Axis, Elementwise, Job, Reduction, X, count
 from ..core.operands import ITEMSIZE, Role, accumulator, ceil_div, floor_power_of_two
 from . import segment_plan
 from .launches import BLOCK, LANES, LEAST_SHARED, Launch, Pair, Variant, layouts, result_loop
@@ -96,7 +81,7 @@ def plan(job: Job) -> tuple[Launch, ...]:
     parts = _parts(job, whole)
     if parts < 2:
         return (whole,)
-    first, second = split(job, parts)
+    first, second = jobs.split(job, parts)
     return _reduce(first, parts), _reduce(second, 1)
 
 
@@ -109,7 +94,7 @@ def _parts(job: Reduction, whole: Launch) -> int:
     wide_tasks = ceil_div(whole.tasks, min(arguments.most_joined, arguments.kept_pieces))
     for_width = min(_ENOUGH_TASKS, elements // _WIDE_TASK) // wide_tasks
     # Beyond the root, adding up the parts takes longer than computing one.
-    most = min(math.isqrt(count(job.reduced)), arguments.steps // 2, most_parts(job))
+    most = min(math.isqrt(count(job.reduced)), arguments.steps // 2, jobs.most_parts(job))
     return floor_power_of_two(min(max(for_threads, for_width), most))
 
 
@@ -117,7 +102,7 @@ def _elementwise(job: Elementwise) -> Launch:
     elements, own = count(job.axes[X]), layouts(job.operands, job.axes)
     rank = len(own[X]) - 1
     return Launch(
-        Variant("elementwise", bare_sum("float64")),
+        Variant("elementwise", jobs.bare_sum("float64")),
         (Variant("loop", job.terms, tuple([(one.role, one.dtype) for one in job.operands])),),
         job.operands,
         ElementwiseArguments(0, len(job.operands), _mask(job), elements, rank, job.scale),
@@ -140,7 +125,7 @@ def _reduce(job: Reduction, parts: int) -> Launch:
             Role.DIVISOR,
         )  # these meet the tile once folded
         axes = [(a.size, (a.strides[k],)) for a, summed in tile if not (summed and of_result)]
-        return merge(axes, 1)
+        return jobs.merge(axes, 1)
 
     own, table = layouts(job.operands, map(tile_axes, range(len(job.operands)))), []
     for k, layout in enumerate(own):
@@ -162,14 +147,14 @@ def _reduce(job: Reduction, parts: int) -> Launch:
         most_joined=LANES // (below * piece),
         part_tasks=count(kept),
         parts=parts,
-        part_stride=partial_bytes(job),
+        part_stride=jobs.partial_bytes(job),
         steps=count(reduced),
         repeats=job.repeats,
         divisor=job.divisor,
         empty=job.empty,
     )
     return Launch(
-        Variant("reduce", bare_sum(job.terms.dtype)),
+        Variant("reduce", jobs.bare_sum(job.terms.dtype)),
         _reduce_loops(job),
         job.operands,
         arguments,
@@ -177,7 +162,7 @@ def _reduce(job: Reduction, parts: int) -> Launch:
         tasks=parts * count(kept),
         elements=count(job.kept) * count(job.reduced),
         parts=parts,
-        partial_bytes=parts * partial_bytes(job) if parts > 1 else 0,
+        partial_bytes=parts * jobs.partial_bytes(job) if parts > 1 else 0,
     )
 
 
@@ -192,7 +177,7 @@ def _reduce_loops(job: Reduction) -> tuple[Variant, Variant]:
 def _tiling(job: Reduction) -> _Tiling:
     axes = [(axis, False) for axis in job.kept if axis.size > 1]
     axes += [(axis, True) for axis in job.reduced if axis.size > 1]
-    axes.sort(key=lambda entry: memory_order(entry[0]))
+    axes.sort(key=lambda entry: jobs.memory_order(entry[0]))
     tile = axes[:1] or [(job.kept[0], False)]
     lanes, step = tile[0][0].size, tile[0][0].strides[X]
     for axis, summed in axes[1:]:
@@ -207,7 +192,7 @@ def _tiling(job: Reduction) -> _Tiling:
     below = lanes // cut.size
     wanted = _WRAP if cut_is_reduced else BLOCK if BLOCK % below == 0 else _LONG_RUN
     piece = min(ceil_div(wanted, below), cut.size)
-    pieces = Axis(ceil_div(cut.size, piece), scaled(cut.strides, piece))
+    pieces = Axis(ceil_div(cut.size, piece), jobs.scaled(cut.strides, piece))
     outside = [(pieces, cut_is_reduced)] * (pieces.size > 1) + axes[len(tile) :]
     kept = [axis for axis, summed in outside if not summed]
     reduced = [axis for axis, summed in outside if summed]
@@ -231,4 +216,4 @@ def _folds(tile: Sequence[tuple[int, bool]]) -> list[Pair]:
 
 
 def _mask(job: Job) -> int:
-    return position(job.operands, Role.WEIGHT) if job.terms.maskable else -1
+    return jobs.position(job.operands, Role.WEIGHT) if job.terms.maskable else -1

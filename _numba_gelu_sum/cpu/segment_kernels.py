@@ -11,7 +11,8 @@ import numpy as np
 from ..core.jobs import OUT, X
 from ..core.operands import Role
 from ..numerics import offsets as _offsets
-from ..numerics.arithmetic import Arithmetic, Function
+from ..numerics.arithmetic import Arithmetic
+from ..numerics.lowering import Function
 from ..numerics.offsets import NO_SEGMENT
 from . import copies, sums
 from .intrinsics import (

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from ..numerics.arithmetic import Arithmetic, Function
+from ..numerics.arithmetic import Arithmetic
+from ..numerics.lowering import Function
 from . import vectors
 from .intrinsics import as_written, on_integers, pointer_to
 from .plan import FOLD_LANES

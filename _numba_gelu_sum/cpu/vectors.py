@@ -10,7 +10,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
-from ..numerics.arithmetic import Function
+from ..numerics.lowering import Function, emits, llvm_type
 from . import processor
 from .intrinsics import as_pointer
 
@@ -34,15 +34,8 @@ class _Model(models.PrimitiveModel):  # type: ignore[misc]
 def loader(element: Any, lanes: int) -> Function:
     """address -> the vector there."""
     vector = Vector(numba.from_dtype(element), lanes)
-
-    @intrinsic
-    def load(typing: Any, address: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            return _load(builder, args[0], context.get_value_type(vector))
-
-        return vector(types.int64), generate
-
-    return load
+    typed = emits(lambda address: vector(types.int64))
+    return typed(lambda builder, address: _load(builder, address, llvm_type(vector)))
 
 
 @functools.cache
@@ -50,14 +43,10 @@ def repeater(element: Any, size: int) -> Function:
     """address -> a vector of `size` bytes, filled with the element there."""
     scalar, vector = numba.from_dtype(element), Vector(types.int8, size)
 
-    @intrinsic
-    def repeat(typing: Any, address: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            value = _load(builder, args[0], context.get_value_type(scalar))
-            filled = _repeated(builder, value, 8 * size // scalar.bitwidth)
-            return builder.bitcast(filled, context.get_value_type(vector))
-
-        return vector(types.int64), generate
+    @emits(lambda address: vector(types.int64))
+    def repeat(builder: Any, address: Any) -> Any:
+        value, lanes = _load(builder, address, llvm_type(scalar)), 8 * size // scalar.bitwidth
+        return builder.bitcast(_repeated(builder, value, lanes), llvm_type(vector))
 
     return repeat
 
@@ -99,44 +88,30 @@ def computer(lane: Function, real: Any, element: Any, lanes: int) -> Function:
     return compute
 
 
-@intrinsic
-def store(typing: Any, address: Any, vector: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store(args[1], as_pointer(builder, args[0], args[1].type.as_pointer()), align=1)
-
-    return types.void(types.int64, vector), generate
+@emits(lambda address, vector: types.void(types.int64, vector))
+def store(builder: Any, address: Any, vector: Any) -> None:
+    builder.store(vector, as_pointer(builder, address, vector.type.as_pointer()), align=1)
 
 
-@intrinsic
-def add(typing: Any, a: Any, b: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.fadd(*args)
-
-    return a(a, b), generate
+@emits(lambda a, b: a(a, b))
+def add(builder: Any, a: Any, b: Any) -> Any:
+    return builder.fadd(a, b)
 
 
-@intrinsic
-def add_neighbours(typing: Any, a: Any, b: Any) -> Any:
+@emits(lambda a, b: a(a, b))
+def add_neighbours(builder: Any, a: Any, b: Any) -> Any:
     """a[0] + a[1], a[2] + a[3] and so on, and then the same for b."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        halves = (_indices(range(first, 2 * a.lanes, 2)) for first in (0, 1))
-        return builder.fadd(*(builder.shuffle_vector(*args, half) for half in halves))
-
-    return a(a, b), generate
+    halves = (_indices(range(first, 2 * a.type.count, 2)) for first in (0, 1))
+    return builder.fadd(*(builder.shuffle_vector(a, b, half) for half in halves))
 
 
-@intrinsic
-def only(typing: Any, vector: Any, first: Any, end: Any) -> Any:
+@emits(lambda vector, first, end: vector(vector, types.int32, types.int32))
+def only(builder: Any, vector: Any, first: Any, end: Any) -> Any:
     """Zero in every lane outside first:end, whatever it held."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        index = _indices(range(vector.lanes))
-        low, high = (_repeated(builder, bound, vector.lanes) for bound in args[1:])
-        inside = builder.icmp_signed(">=", index, low), builder.icmp_signed("<", index, high)
-        return builder.select(builder.and_(*inside), args[0], args[0].type(None))
-
-    return vector(vector, types.int32, types.int32), generate
+    index = _indices(range(vector.type.count))
+    low, high = (_repeated(builder, bound, vector.type.count) for bound in (first, end))
+    inside = builder.icmp_signed(">=", index, low), builder.icmp_signed("<", index, high)
+    return builder.select(builder.and_(*inside), vector, vector.type(None))
 
 
 def _load(builder: Any, address: Any, kind: Any) -> Any:

@@ -1,6 +1,6 @@
 """The function that builds each family's kernel."""
 
-from ..numerics.arithmetic import Function
+from ..numerics.lowering import Function
 from .common import intrinsics
 from .elementwise import kernel as elementwise
 from .launches import Variant

@@ -5,7 +5,6 @@ half types on the CPU, and one representation serves every dtype.
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numba
@@ -14,8 +13,8 @@ from numba import types
 from numba.extending import intrinsic
 
 from ..core.operands import FLOATS, ITEMSIZE, accumulator
+from .lowering import Function, emits
 
-Function = Callable[..., Any]
 WORD = {dtype: getattr(np, f"int{8 * size}") for dtype, size in ITEMSIZE.items()}
 # No "fastmath": LLVM would fuse a multiplication with an addition in one copy of a loop and not in
 # another, and which copy computes an element depends on the thread count.
@@ -63,26 +62,19 @@ class Arithmetic:
         """Horner's rule, written out: LLVM neither unrolls nor vectorises a long loop."""
         real = numba.from_dtype(self.real)
 
-        @intrinsic
-        def horner(typing: Any, t: Any) -> Any:
-            def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-                constants = [context.get_constant(real, c) for c in reversed(lowest_first)]
-                value, *others = self.coefficients(builder, constants)
-                for coefficient in others:
-                    value = self.emit_multiply_add(builder, value, args[0], coefficient)
-                return value
-
-            return real(real), generate
+        @emits(lambda t: real(real))
+        def horner(builder: Any, t: Any) -> Any:
+            constants = [t.type(float(c)) for c in reversed(lowest_first)]
+            value, *others = self.coefficients(builder, constants)
+            for coefficient in others:
+                value = self.emit_multiply_add(builder, value, t, coefficient)
+            return value
 
         return horner
 
     def multiply_add(self) -> Function:
         """a * b + c, in one instruction where the device has one."""
-
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            return self.emit_multiply_add(builder, *args)
-
-        return intrinsic(lambda typing, a, b, c: (a(a, a, a), generate))
+        return emits(lambda a, b, c: a(a, a, a))(self.emit_multiply_add)
 
     def emit_multiply_add(self, builder: Any, a: Any, b: Any, c: Any) -> Any:
         return builder.fadd(builder.fmul(a, b), c)  # a GPU's compiler fuses these unasked
@@ -93,11 +85,8 @@ class Arithmetic:
         From Python 3.12 that expression can stay a branch. LLVM then moves the loads of `a` into
         it, and vectorises them as gathers, which makes a CPU's loop three times slower.
         """
-
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            return builder.select(*args)
-
-        return intrinsic(lambda typing, condition, a, b: (a(types.boolean, a, a), generate))
+        typed = emits(lambda condition, a, b: a(types.boolean, a, a))
+        return typed(lambda builder, condition, a, b: builder.select(condition, a, b))
 
     def coefficients(self, builder: Any, constants: list[Any]) -> list[Any]:
         """The LLVM values by which a polynomial refers to these constants."""

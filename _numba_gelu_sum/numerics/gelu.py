@@ -13,8 +13,9 @@ import math
 from typing import Any
 
 from ..core.operands import ITEMSIZE
-from .arithmetic import Arithmetic, Function
+from .arithmetic import Arithmetic
 from .coefficients import FITS, MILLS, MILLS_PIVOT
+from .lowering import Function
 
 _PRECISION = {2: "half", 4: "single", 8: "double"}
 _FAR = 40.0  # both tails are 0 here, even in float64

@@ -7,7 +7,7 @@ segment. `offsets` is (address, stride, entries, rows), where rows is the length
 from collections.abc import Callable
 from typing import Any
 
-from .arithmetic import Function
+from .lowering import Function
 
 NO_SEGMENT = -2
 

@@ -17,7 +17,8 @@ from typing import Any
 from ..core.jobs import Term
 from ..core.operands import Role
 from . import gelu
-from .arithmetic import Arithmetic, Function
+from .arithmetic import Arithmetic
+from .lowering import Function
 
 Elements = Mapping[Role, Function]
 _FACTORS = {  # the total goes first, since weight / total is modest whatever they are

@@ -10,7 +10,7 @@ import numpy as np
 from numba import cuda
 
 from ...core.operands import ITEMSIZE, PACKET, Role, accumulator
-from ...numerics.arithmetic import Function
+from ...numerics.lowering import Function
 from ...numerics.terms import Elements
 from ..launches import Variant
 from . import intrinsics

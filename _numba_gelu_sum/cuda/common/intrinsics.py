@@ -10,7 +10,8 @@ from numba.core import cgutils
 from numba.cuda.extending import intrinsic
 
 from ...core.operands import ITEMSIZE
-from ...numerics.arithmetic import Arithmetic, Function
+from ...numerics.arithmetic import Arithmetic
+from ...numerics.lowering import Function
 
 FIRST_STRIDE = 3  # among the fields of an axis, as `locate` takes it
 _I32, _I64 = ir.IntType(32), ir.IntType(64)

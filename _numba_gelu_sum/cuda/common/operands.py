@@ -9,7 +9,7 @@ from numba import cuda
 
 from ...core.jobs import OUT, Terms
 from ...core.operands import Role
-from ...numerics.arithmetic import Function
+from ...numerics.lowering import Function
 from ...numerics.terms import adder, nothing
 from ..launches import Access
 from . import blocks, intrinsics

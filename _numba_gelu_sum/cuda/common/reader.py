@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...core.operands import ITEMSIZE, PACKET
-from ...numerics.arithmetic import Function
+from ...numerics.lowering import Function
 from ..launches import Access
 from . import intrinsics
 from .intrinsics import CudaArithmetic

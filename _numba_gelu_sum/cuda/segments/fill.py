@@ -10,7 +10,7 @@ from numba import cuda
 
 from ...core.jobs import OUT
 from ...core.operands import ITEMSIZE, Role
-from ...numerics.arithmetic import Function
+from ...numerics.lowering import Function
 from ..common import blocks, intrinsics
 from ..common.intrinsics import CudaArithmetic
 from ..launches import Variant

@@ -14,7 +14,7 @@ from numba import cuda
 
 from ...core.jobs import OUT, X
 from ...core.operands import ITEMSIZE, Role, accumulator
-from ...numerics.arithmetic import Function
+from ...numerics.lowering import Function
 from ..common import blocks, intrinsics
 from ..common.intrinsics import CudaArithmetic
 from ..launches import Variant

@@ -8,7 +8,7 @@ from numba import cuda
 
 from ...core.operands import ITEMSIZE, Role
 from ...numerics import offsets
-from ...numerics.arithmetic import Function
+from ...numerics.lowering import Function
 from ..common import blocks, intrinsics
 from ..common.intrinsics import CudaArithmetic
 from ..common.operands import Operands

@@ -14,20 +14,8 @@ from ...core.operands import (
     floor_power_of_two,
 )
 from ...core.segments import scratch_room, seam_bytes
-from ..launches import (
-    SECTOR,
-    WARP,
-    Access,
-    Axes,
-    Index,
-    Int64,
-    Launch,
-    Variant,
-    in_units_of,
-    index_bits,
-    way_to_read,
-    wide_accesses,
-)
+from .. import launches
+from ..launches import SECTOR, WARP, Access, Axes, Index, Int64, Launch, Variant
 from ..tuning import Tuning
 
 FILLS = 8  # cells of the result that one thread looks at
@@ -118,11 +106,13 @@ def _forward(job: Segmented, tuning: Tuning) -> tuple[Launch, ...]:
     operands, offsets_step = job.operands + scratch, job.steps[position(job.operands, Role.OFFSETS)]
     row_cells = count(job.columns) // cell_width(width, job.operands[OUT].dtype)
     cells = Axis(row_cells, (0,)), Axis(job.segments, (offsets_step,))
-    columns = tuple([Axis(size, strides[:1]) for size, strides in in_units_of(width, job.columns)])
+    columns = tuple(
+        [Axis(size, strides[:1]) for size, strides in launches.in_units_of(width, job.columns)]
+    )
     walking = grid.shares * grid.chunks
     bits = _index_bits(job, columns + cells, count(cells), tuning)
     first = Launch(
-        _variant(job, "segments", wide_accesses(operands), width, bits),
+        _variant(job, "segments", launches.wide_accesses(operands), width, bits),
         operands,
         (walking + ceil_div(count(cells), threads * FILLS), 1),
         (grid.across, grid.walkers),
@@ -150,9 +140,9 @@ def _seams(job: Segmented, scratch: tuple[Operand, Operand], seams: int, tuning:
         Axis(ceil_div(seams, block_seams), (block_seams, 0)),
     )
     operands = sums._replace(role=Role.X), out, records
-    terms, bits = bare_sum(sums.dtype), index_bits(max(job.rows, columns), (), tuning)
+    terms, bits = bare_sum(sums.dtype), launches.index_bits(max(job.rows, columns), (), tuning)
     return Launch(
-        Variant("seams", terms, wide_accesses(operands), width, 1, _NARROW_DEPTH, bits),
+        Variant("seams", terms, launches.wide_accesses(operands), width, 1, _NARROW_DEPTH, bits),
         operands,
         (count(blocks), 1),
         (across, walkers),
@@ -169,10 +159,10 @@ def _backward(job: Segmented, tuning: Tuning) -> Launch:
     rows_in_a_sector = floor_power_of_two(SECTOR // max(job.steps[OUT], 1))
     turns = math.gcd(grid.walkers, tuning.most_turns, rows_in_a_sector)
     along, *others = [axis.strides[incoming] for axis in job.columns]
-    way = way_to_read(job.operands[incoming], width, along, [*others, job.steps[incoming]])
-    columns = in_units_of(width, job.columns)
+    way = launches.way_to_read(job.operands[incoming], width, along, [*others, job.steps[incoming]])
+    columns = launches.in_units_of(width, job.columns)
     accesses, bits = (
-        [*wide_accesses(job.operands)],
+        [*launches.wide_accesses(job.operands)],
         _index_bits(job, columns, count(columns), tuning),
     )
     accesses[incoming] = accesses[incoming]._replace(way=way, held=True)
@@ -236,4 +226,4 @@ def _variant(
 
 def _index_bits(job: Segmented, axes: tuple[Axis, ...], positions: int, tuning: Tuning) -> int:
     # Twice, since a walk and a search may each overshoot by their own length.
-    return index_bits(2 * max(job.rows, job.segments, positions), axes, tuning)
+    return launches.index_bits(2 * max(job.rows, job.segments, positions), axes, tuning)

@@ -5,20 +5,8 @@ from typing import NamedTuple
 from ...core import jobs
 from ...core.jobs import OUT, PARTIALS, Axis, Reduction, X, count, merge, position, scaled
 from ...core.operands import ITEMSIZE, PACKET, Role, accumulator, ceil_div, floor_power_of_two
-from ..launches import (
-    WARP,
-    Axes,
-    Index,
-    Int64,
-    Launch,
-    Real,
-    Variant,
-    in_units_of,
-    index_bits,
-    inner_outputs,
-    padded,
-    reduction_accesses,
-)
+from .. import launches
+from ..launches import WARP, Axes, Index, Int64, Launch, Real, Variant
 from ..tuning import Tuning
 
 _COLUMNS = "columns", "shifted"
@@ -82,7 +70,7 @@ def measure(job: Reduction, family: str, tuning: Tuning) -> Work:
     width = 1 if family == "strided" else PACKET // size
     slot_outputs = width if family in _COLUMNS else 1
     slots = ceil_div(job.kept[0].size, slot_outputs) * count(job.kept[1:])
-    inner = ceil_div(inner_outputs(job), slot_outputs)
+    inner = ceil_div(launches.inner_outputs(job), slot_outputs)
     steps = terms // (width // slot_outputs)
 
     # Slices fill out the run of memory that a narrow row of slots leaves, if each has work enough.
@@ -237,12 +225,14 @@ def launch(job: Reduction, work: Work, walk: Walk, tuning: Tuning, part_stride: 
     kept, reduced, out = job.kept, job.reduced, job.operands[OUT]
     along_load = kept + reduced if family in _COLUMNS else reduced + kept
     x_way = "shifted" if family == "shifted" else "wide"
-    accesses = reduction_accesses(job, x_way, width, along_load, family in ("columns", "rows"))
-    kept = padded(kept, 2) if len(accesses) > 2 else kept
+    accesses = launches.reduction_accesses(
+        job, x_way, width, along_load, family in ("columns", "rows")
+    )
+    kept = launches.padded(kept, 2) if len(accesses) > 2 else kept
     if family in _COLUMNS:
-        kept = in_units_of(width, kept)
+        kept = launches.in_units_of(width, kept)
     elif family != "strided":
-        reduced = in_units_of(width, reduced)
+        reduced = launches.in_units_of(width, reduced)
 
     out_size, output_stride = ITEMSIZE[out.dtype], job.kept[0].strides[OUT]
     offsets = out.phase | part_stride
@@ -251,7 +241,7 @@ def launch(job: Reduction, work: Work, walk: Walk, tuning: Tuning, part_stride: 
     wide_store = output_stride == out_size and not offsets % PACKET % (slot_outputs * out_size)
 
     sums = across * slices * groups * lanes * slot_outputs if slices > 1 else 0
-    bits = index_bits(max(slots * slot_outputs, terms), kept + reduced, tuning)
+    bits = launches.index_bits(max(slots * slot_outputs, terms), kept + reduced, tuning)
     ranks, steps = (len(kept), len(reduced)), terms if family == "ragged" else steps
     return Launch(
         Variant(family, job.terms, accesses, width, lanes, depth, bits, ranks, slot_outputs),

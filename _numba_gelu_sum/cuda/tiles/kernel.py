@@ -7,7 +7,7 @@ from numba import cuda
 
 from ...core.jobs import OUT, X
 from ...core.operands import ITEMSIZE, PACKET
-from ...numerics.arithmetic import Function
+from ...numerics.lowering import Function
 from ..common import blocks, intrinsics
 from ..common.intrinsics import FIRST_STRIDE, CudaArithmetic
 from ..common.operands import Operands

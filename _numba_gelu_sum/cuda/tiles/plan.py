@@ -5,18 +5,8 @@ from typing import NamedTuple
 
 from ...core.jobs import Reduction, X, count
 from ...core.operands import ITEMSIZE, PACKET, ceil_div
-from ..launches import (
-    WARP,
-    Axes,
-    Index,
-    Int32,
-    Launch,
-    Real,
-    Variant,
-    index_bits,
-    inner_outputs,
-    reduction_accesses,
-)
+from .. import launches
+from ..launches import WARP, Axes, Index, Int32, Launch, Real, Variant
 from ..tuning import Tuning
 
 _THREADS = 128
@@ -40,7 +30,7 @@ class Arguments(NamedTuple):
 
 def fits(job: Reduction, tuning: Tuning) -> bool:
     expected = size = ITEMSIZE[job.operands[X].dtype]
-    inner, terms_bytes = inner_outputs(job), job.reduced[0].size * size
+    inner, terms_bytes = launches.inner_outputs(job), job.reduced[0].size * size
     if len(job.reduced) > 1 or inner >= WARP or not size < terms_bytes <= _MOST_BYTES:
         return False
     for axis in sorted(job.kept + job.reduced, key=lambda axis: axis.strides[X]):
@@ -56,17 +46,23 @@ def fits(job: Reduction, tuning: Tuning) -> bool:
 
 
 def plan(job: Reduction, tuning: Tuning) -> Launch:
-    size, inner, length = ITEMSIZE[job.operands[X].dtype], inner_outputs(job), job.reduced[0].size
+    size, inner, length = (
+        ITEMSIZE[job.operands[X].dtype],
+        launches.inner_outputs(job),
+        job.reduced[0].size,
+    )
     outputs, width = count(job.kept), _width(job)
     rounds = min(tuning.tile_thread_bytes // (length * size), outputs // tuning.tile_round_outputs)
-    accesses = reduction_accesses(job, "staged", width, job.reduced + job.kept, aligned=True)
+    accesses = launches.reduction_accesses(
+        job, "staged", width, job.reduced + job.kept, aligned=True
+    )
     tile_outputs = _THREADS * max(1, rounds) // inner * inner
     return Launch(
         Variant(
             *("tiles", job.terms, accesses),
             width=width,
             depth=max(1, _TERMS // width),
-            index_bits=index_bits(outputs, job.kept + job.reduced, tuning),
+            index_bits=launches.index_bits(outputs, job.kept + job.reduced, tuning),
             ranks=(len(job.kept),),
         ),
         job.operands,
@@ -93,4 +89,4 @@ def _width(job: Reduction) -> int:
     x = job.operands[X]
     size = ITEMSIZE[x.dtype]
     aligned = math.gcd(PACKET, job.reduced[0].size * size, x.phase)
-    return aligned // size if aligned >= 8 and inner_outputs(job) == 1 else 1
+    return aligned // size if aligned >= 8 and launches.inner_outputs(job) == 1 else 1

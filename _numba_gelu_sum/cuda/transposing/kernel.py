@@ -7,7 +7,7 @@ from numba import cuda
 
 from ...core.jobs import OUT, X, bare_sum
 from ...core.operands import Role, accumulator
-from ...numerics.arithmetic import Function
+from ...numerics.lowering import Function
 from ..common import blocks, intrinsics
 from ..common.intrinsics import CudaArithmetic
 from ..common.operands import at_addresses

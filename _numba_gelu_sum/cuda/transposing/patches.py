@@ -5,19 +5,8 @@ from typing import NamedTuple
 
 from ...core.jobs import Axis, Elementwise, Reduction, X, count
 from ...core.operands import ITEMSIZE, accumulator, ceil_div
-from ..launches import (
-    SECTOR,
-    WARP,
-    Axes,
-    Index,
-    Int64,
-    Launch,
-    Real,
-    Variant,
-    index_bits,
-    padded,
-    wide_accesses,
-)
+from .. import launches
+from ..launches import SECTOR, WARP, Axes, Index, Int64, Launch, Real, Variant
 from ..tuning import Tuning
 
 FULL_HEIGHT = 32
@@ -156,14 +145,16 @@ def launch(
     across = Axis(ceil_div(columns.size, breadth), (breadth, 0, 0, 0))
     down = Axis(ceil_div(rows.size, height), (0, height, 0, 0))
     sides = (down, across) if down.size < max(across.size, down_first) else (across, down)
-    blocks = padded((*sides, *[Axis(size, (0, 0, *strides)) for size, strides in others]), 3)
+    blocks = launches.padded(
+        (*sides, *[Axis(size, (0, 0, *strides)) for size, strides in others]), 3
+    )
     parts = min(ceil_div(steps, part_steps), 65535)
 
     family = "transposing" if job.kind == "reduction" else "transposing backward"
     positions = max(count(blocks), steps, columns.size, rows.size, *reaches)
     variant = Variant(
-        *(family, job.terms, wide_accesses(job.operands), plane.width, lanes, _DEPTH),
-        index_bits(positions, blocks + reduced, tuning),
+        *(family, job.terms, launches.wide_accesses(job.operands), plane.width, lanes, _DEPTH),
+        launches.index_bits(positions, blocks + reduced, tuning),
         ranks=(len(blocks), len(reduced)),
         full_patch=full,
     )

@@ -15,7 +15,7 @@ from numba import cuda
 
 from ...core.jobs import X
 from ...core.operands import ITEMSIZE
-from ...numerics.arithmetic import Function
+from ...numerics.lowering import Function
 from ..common import blocks, intrinsics
 from ..common.intrinsics import CudaArithmetic
 from ..common.operands import Operands
