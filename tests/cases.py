@@ -99,7 +99,7 @@ TRANSPOSED = [
 ]
 # Its incoming gradient is used often enough to be copied into x's order.
 REORDERED = Case("transposing", (2, 16, 12, 67), 1, swapped=(2, 3))
-LONG_ROWS = Case("rows", (8, 4_000_000), 1, split=True)
+LONG_ROWS = Case("rows", (8, 4_000_000), 1, split=True)  # its last parts are short
 
 
 @st.composite

@@ -59,6 +59,15 @@ def test_any_layout_forward_and_backward(drawn, dtype, mean, large):
         )
 
 
+@pytest.mark.parametrize(("shape", "dim"), [((20_001, 8), 0), ((150_003,), 0)], ids=str)
+@planned_as_large(resident_threads=120)
+def test_a_split_whose_last_parts_are_short(shape, dim):
+    x = torch.empty(shape).random_(8, 100)
+    result, (first, _) = emulator.reduce(x, dim)
+    assert first.arguments.short_steps < first.arguments.long_steps
+    assert torch.equal(result, x.sum(dim))
+
+
 def test_columns_into_a_strided_out():
     x, out = torch.randn(9, 5, 16).half(), torch.empty(16, 5).half().T
     assert_right(emulator.reduce(x, 0, out=out)[0], x)
@@ -168,7 +177,7 @@ def test_x_is_read_once_for_its_gradient_and_an_operands(family, shape, operand_
     assert_right_gradient(of_x, x, incoming, 2, mean=mean, **others)
 
 
-@pytest.mark.parametrize("shape", [(3, 9, 16), (3, 9, 3), (3, 9001, 8)], ids=str)
+@pytest.mark.parametrize("shape", [(3, 9, 16), (3, 9, 3), thorough((3, 9001, 8))], ids=str)
 def test_a_mean_of_no_weight(shape):
     x, weight = torch.randn(shape), weights((*shape[:2], 1), torch.float32, "cpu")
     weight[1] = 0

@@ -16,9 +16,8 @@ _EXP2_DEGREE = {"float32": 5, "float16": 4, "bfloat16": 4}
 class CpuArithmetic(Arithmetic):
     def emit_multiply_add(self, builder: Any, a: Any, b: Any, c: Any) -> Any:
         kind = ir.FunctionType(a.type, [a.type] * 3)
-        return builder.call(
-            builder.module.declare_intrinsic("llvm.fmuladd", [a.type], kind), [a, b, c]
-        )
+        function = builder.module.declare_intrinsic("llvm.fmuladd", [a.type], kind)
+        return builder.call(function, [a, b, c])
 
     def coefficients(self, builder: Any, constants: list[Any]) -> list[Any]:
         """Read from memory that LLVM takes to be writable.

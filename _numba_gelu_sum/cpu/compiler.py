@@ -55,9 +55,8 @@ def _link(variant: Variant) -> tuple[int, object]:
     if not code:
         compiled = _compile(variant)
         return compiled.address, compiled
-    engine = llvm.create_mcjit_compiler(
-        llvm.parse_assembly(""), processor.machine(*processor.host())
-    )
+    machine = processor.machine(*processor.host())
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     return engine.get_function_address(_ENTRY), (engine, code)

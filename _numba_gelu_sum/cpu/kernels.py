@@ -51,10 +51,8 @@ def reduce(variant: Variant) -> Function:
         reduced = kept + plan.kept_rank * PAIR_BYTES
         each = reduced + plan.reduced_rank * PAIR_BYTES - table  # from operand to operand
         recent, totals = stack_memory(sums_bytes), stack_memory(sums_bytes)
-        buffers, stretches = (
-            stack_memory(plan.operands * BUFFER_BYTES),
-            stack_memory(STRETCHES_BYTES),
-        )
+        buffers = stack_memory(plan.operands * BUFFER_BYTES)
+        stretches = stack_memory(STRETCHES_BYTES)
         starts, corner = words_at(stretches), words_at(stack_memory(STRETCHES_BYTES))
         for k in range(plan.operands):
             mark_empty(buffers + k * BUFFER_BYTES)
@@ -116,15 +114,8 @@ def reduce(variant: Variant) -> Function:
                 for i in range(lanes):
                     reals_at(results)[i] = reals_at(results)[i] / divisor * repeats
             starts[X], out = results, corner[OUT] + part * plan.part_stride
-            put(
-                plan.write,
-                stretches,
-                out,
-                table + OUT * each,
-                buffers + OUT * BUFFER_BYTES,
-                0,
-                lanes,
-            )
+            layout, buffer = table + OUT * each, buffers + OUT * BUFFER_BYTES
+            put(plan.write, stretches, out, layout, buffer, 0, lanes)
 
     return kernel
 
@@ -136,10 +127,8 @@ def elementwise(variant: Variant) -> Function:
     def kernel(task: Any, end: Any, call: Any) -> None:
         plan, table = plan_at(call), call + table_offset
         each = (1 + plan.rank) * PAIR_BYTES
-        buffers, stretches = (
-            stack_memory(plan.operands * BUFFER_BYTES),
-            stack_memory(STRETCHES_BYTES),
-        )
+        buffers = stack_memory(plan.operands * BUFFER_BYTES)
+        stretches = stack_memory(STRETCHES_BYTES)
         starts, out_layout = words_at(stretches), table + OUT * each
         doubles_at(stretches)[SCALE], size = plan.scale, pairs_at(out_layout)[0][0]
         for k in range(plan.operands):

@@ -92,11 +92,8 @@ def _wide_lanes(real: Any) -> int:
 
 def _prefetcher(variant: Variant, lanes: int) -> Function:
     """Prefetches a block of the next stretch, of x and of any gradient. Sums are in the cache."""
-    (summed, stored, _, _), (_, x), (_, out) = (
-        variant.terms,
-        variant.operands[X],
-        variant.operands[OUT],
-    )
+    summed, stored = variant.terms.summed, variant.terms.stored
+    (_, x), (_, out) = variant.operands[X], variant.operands[OUT]
     x_size = 0 if Term.IDENTITY in (summed, stored) else ITEMSIZE[x]
     out_size = ITEMSIZE[out] if stored == Term.SLOPE else 0
     prefetch_x, prefetch_out = prefetcher(lanes * x_size), prefetcher(lanes * out_size)
@@ -114,9 +111,7 @@ def _term(variant: Variant) -> Function:
     real, operands = arithmetic.real, enumerate(variant.operands)
     elements = {role: _element(k, dtype, arithmetic) for k, (role, dtype) in operands if k != OUT}
     if stored == Term.SLOPE:
-        elements[Role.SCALE] = arithmetic.jit(
-            lambda stretches, i: real(doubles_at(stretches)[SCALE])
-        )
+        elements[Role.SCALE] = arithmetic.jit(lambda at, i: real(doubles_at(at)[SCALE]))
     add_term = terms.adder(summed or stored or Term.IDENTITY, form, elements, arithmetic)
     nothing = terms.nothing(elements, arithmetic)
     return arithmetic.jit(lambda stretches, i: add_term(nothing, stretches, i))

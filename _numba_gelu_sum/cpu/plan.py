@@ -120,10 +120,7 @@ def _reduce(job: Reduction, parts: int) -> Launch:
     folds = _folds([*[(axis.size, summed) for axis, summed in inner], (piece, cut_is_reduced)])
 
     def tile_axes(k: int) -> tuple[Axis, ...]:
-        of_result = job.operands[k].role in (
-            Role.OUT,
-            Role.DIVISOR,
-        )  # these meet the tile once folded
+        of_result = job.operands[k].role in (Role.OUT, Role.DIVISOR)  # they meet a folded tile
         axes = [(a.size, (a.strides[k],)) for a, summed in tile if not (summed and of_result)]
         return jobs.merge(axes, 1)
 

@@ -36,13 +36,8 @@ _jit, _int32_at = Arithmetic("float64").jit, pointer_to(np.int32)
 
 @_jit
 def _offsets_of(plan: Any, call: Any) -> Any:
-    return (
-        words_at(call)[plan.offsets],
-        plan.offsets_step,
-        plan.entries,
-        plan.rows,
-        plan.offsets_size,
-    )
+    start = words_at(call)[plan.offsets]
+    return start, plan.offsets_step, plan.entries, plan.rows, plan.offsets_size
 
 
 @_jit
@@ -153,9 +148,8 @@ def forward(variant: Variant) -> Function:
 
                 if start < first or end > stop:
                     side = 2 * share - (start < first)
-                    piece = reals_at(
-                        words_at(call)[plan.pieces] + (side * plan.columns + column) * size
-                    )
+                    pieces = words_at(call)[plan.pieces]
+                    piece = reals_at(pieces + (side * plan.columns + column) * size)
                     for i in range(width):
                         piece[i] = reals_at(totals)[i]
                 else:

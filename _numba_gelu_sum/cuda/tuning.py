@@ -34,6 +34,7 @@ class Tuning(NamedTuple):
     run_bytes: int = 128  # that neighbouring threads should read side by side
     split_blocks: int = 24  # for each multiprocessor, at most, from splitting sums
     split_share: int = 400  # bytes of x for each byte of partial sums, once the GPU is full
+    taper: int = 4  # how much shorter the last parts of a split sum are
     medium_bytes: int = 32 << 20  # up to these two, short runs cost less than a second pass
     medium_steps: int = 2048
     many_pieces: int = 3 << 20  # short pieces in x, from which joining them repays a second pass
@@ -43,9 +44,7 @@ class Tuning(NamedTuple):
     narrow_shapes: Shapes = ((4, 8, 4), (_ANY, 4, 8))
     narrow_shapes_with_operands: Shapes = ((_ANY, 4, 4),)
     few_slots: int = 64  # below which narrow loads get one lane and the greatest depth
-    few_slots_if_steps_are_dear: int = (
-        16  # then lanes pay sooner, as they share each step's address
-    )
+    few_slots_if_steps_are_dear: int = 16  # lanes then pay sooner, by sharing a step's address
     greatest_depth: int = 16
 
     # Tiles
@@ -62,7 +61,8 @@ class Tuning(NamedTuple):
     patch_outputs_per_step: int = 1 << 17  # from which even the largest patches do so evenly
     patch_long_sum: int = 16  # steps, beyond which only a sweep over packets of halves keeps up
     patch_few_steps: int = 4  # up to which the stores set the time
-    patch_part_steps: int = 8  # with more, a gradient's block falls behind those it shares with
+    patch_most_steps: int = 12  # with more, a gradient's block falls behind its neighbours
+    patch_filling: int = 32 << 10  # elements that a multiprocessor should get, at one step a block
     least_plane: int = 384  # elements, that keep a block's lanes busy
     small_plane: int = 1024  # elements, that only a few warps share
     most_overlap: float = 1.3  # the area of full patches over the plane's

@@ -134,7 +134,7 @@ def integers(dim: Any) -> tuple[int, ...]:
         return ()
     given = dim if isinstance(dim, (tuple, list)) else (dim,)
     try:
-        axes = [operator.index(one) for one in given if not isinstance(one, bool)]
+        axes = [operator.index(one) for one in given if type(one) is not bool]
     except TypeError:
         axes = []
     if len(axes) != len(given):

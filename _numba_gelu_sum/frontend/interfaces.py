@@ -43,12 +43,8 @@ def describe_array(
     # Numba exports a broadcast array as if it were contiguous.
     strides = array.strides if is_numba_array(array) else interface.get("strides")
     layout = tuple(interface["shape"]), tuple(strides or ())
-    view = _array_view(
-        argument,
-        _dtype_name(typestr, argument, accepted),
-        *layout,
-        address and PACKET + address % PACKET,
-    )
+    dtype = _dtype_name(typestr, argument, accepted)
+    view = _array_view(argument, dtype, *layout, address and PACKET + address % PACKET)
     return address if 0 not in view.shape else 0, view
 
 

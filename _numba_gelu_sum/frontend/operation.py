@@ -83,9 +83,8 @@ def check_tensors(call: Call, tensors: Tensors) -> tuple[Call, Shape]:
 def check_shapes(call: Call, arrays: Mapping[str, Any], dtype: Any) -> tuple[Call, Shape]:
     """The part of that which serves `View`s too."""
     operation, dtype = call.operation, DTYPES[arguments.dtype_name(dtype, "dtype")]
-    request, shape = operation.check(
-        {name: one.shape for name, one in arrays.items()}, call.request
-    )
+    shapes = {name: one.shape for name, one in arrays.items()}
+    request, shape = operation.check(shapes, call.request)
     # `x.data` may have been replaced since the forward pass, so even autograd's calls are checked.
     for name in ("out", "incoming"):
         if name in arrays and not arguments.same_shape(arrays[name].shape, shape):

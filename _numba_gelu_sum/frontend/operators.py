@@ -156,9 +156,8 @@ class Operator:
             else one.movedim(axis, 0)
             for name, one in given.items()
         }
-        request, _ = self.operation.check(
-            {n: one.shape[1:] for n, one in moved.items()}, call.request
-        )
+        samples = {name: one.shape[1:] for name, one in moved.items()}
+        request, _ = self.operation.check(samples, call.request)
         varying = [name for name in given if axes[name] is not None]
         return self.operation.batched(moved, call._replace(request=request), varying)
 

@@ -28,13 +28,11 @@ class Described(NamedTuple):
 class ArrayPlan(plans.Plan):
     def __init__(self, call: Call, arrays: list[Described]) -> None:
         views = {one.view.array: one.view for one in arrays}
-        call, shape = check_shapes(
-            call, views, views["x"].dtype if call.dtype is None else call.dtype
-        )
+        dtype = views["x"].dtype if call.dtype is None else call.dtype
+        call, shape = check_shapes(call, views, dtype)
         self.result = operands.dense_view("out", NAMES[call.dtype], shape)
-        super().__init__(
-            call, views, {} if "out" in views else {"out": self.result}, arrays[0].device
-        )
+        results = {} if "out" in views else {"out": self.result}
+        super().__init__(call, views, results, arrays[0].device)
 
 
 def run(question: tuple[Any, ...], given: tuple[Any, ...]) -> Any:
@@ -50,10 +48,10 @@ def run(question: tuple[Any, ...], given: tuple[Any, ...]) -> Any:
         plan = ArrayPlan(unpack(question, given)[0], arrays)
         plans.add(key, plan)
 
-    addresses = [one.address for one in arrays]
-    out = plan.overlap and given[plan.overlap.out_index]
+    addresses, out = [one.address for one in arrays], None
     if plan.overlap:
         plan.overlap.check(addresses)
+        out = given[plan.overlap.out_index]
     return (_run_on_cpu if plan.device == CPU else _run_on_gpu)(plan, arrays, addresses, out)
 
 

@@ -70,12 +70,13 @@ class Operands:
             self.elements[Role.SCALE] = jit(lambda load, j: load.scale)
 
         mask = readers.get(Role.WEIGHT) if terms.maskable else None
-        self.masked = mask is not None
+        self._masked = mask is not None
         self.wanted = mask.any_nonzero(self.elements[Role.WEIGHT]) if mask else jit(lambda _: True)
         # `wanted` is exact for a repeated weight, so that its terms need no test of their own.
         zeros = not (mask and mask.access.way == "repeat")
         held = [role for role, one in readers.items() if one.access.held]
         first = [Role.WEIGHT] if mask and not mask.access.held else []
+        self.weight_words = sum(readers[role].registers for role in first)
         self.load_held = self._each(loads[role] for role in held)
         self.load_weight = self._each(loads[role] for role in first)
         rest = [loads[role] for role in readers if role not in held + first]
@@ -122,7 +123,7 @@ class Operands:
             else:
                 otherwise(load, where)
 
-        return self._arithmetic.jit(choose) if self.masked else action
+        return self._arithmetic.jit(choose) if self._masked else action
 
     def subtotal(self) -> Function:
         """subtotal(load) -> the sum of its terms."""

@@ -1,6 +1,6 @@
 """The elementwise kernel. Where the weights of a packet are all zero, it reads nothing else."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import cuda
@@ -15,6 +15,12 @@ from ..common.reader import Load
 from ..launches import Access, Variant
 
 
+class _Packet(NamedTuple):
+    addresses: Any  # of the operands
+    plan: Any
+    first: Any  # the index of its first element
+
+
 def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
     width, depth, accesses = variant.width, variant.depth, variant.accesses
     real, index, locate = arithmetic.real, intrinsics.integer(variant.index_bits), intrinsics.locate
@@ -23,23 +29,22 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
 
     def axes_of(k: int) -> Function:
         first, end = sum(variant.ranks[:k]), sum(variant.ranks[: k + 1])
-        return jit(lambda where: where[1].axes[first:end])
+        return jit(lambda where: where.plan.axes[first:end])
 
     def left_in_row(k: int) -> Function:
         axes = axes_of(k)
 
         def left(where: Any) -> Any:
             row = axes(where)[0]
-            return min(row[0] - divide(where[2], row)[1], width)
+            return min(row[0] - divide(where.first, row)[1], width)
 
         return jit(left)
 
     def addressing(k: int, access: Access) -> Function:
-        """`where` is (the operands' addresses, the plan, the index of a packet's first element)."""
         axes, itemsize = axes_of(k), ITEMSIZE[access.dtype]
         if k == OUT:  # it is dense
-            return jit(lambda where, j: where[0][OUT] + where[2] * itemsize)
-        exact = jit(lambda where, j: where[0][k] + locate(where[2] + j, axes(where))[0])
+            return jit(lambda where, j: where.addresses[OUT] + where.first * itemsize)
+        exact = jit(lambda where, j: where.addresses[k] + locate(where.first + j, axes(where))[0])
         if access.way != "straddle":
             return exact
         left = left_in_row(k)
@@ -52,7 +57,7 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
 
     operands = Operands(accesses, width, addressing, variant.terms, arithmetic, left_in_row)
     store_element = one_at_a_time(accesses, addressing, variant.terms, arithmetic)
-    masked, batch_words = operands.masked, depth * operands.words
+    masked, batch_words = operands.weight_words > 0, depth * operands.words
 
     def for_each_packet(action: Function) -> Function:
         """Calls action(load, where) for each of a thread's packets that exists."""
@@ -61,7 +66,7 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
         def at_packet(d: Any, words: Any, addresses: Any, plan: Any, walk: Any) -> None:
             first, hop, end = walk
             if index(first + d * hop) < end:
-                where = addresses, plan, index(first + d * hop)
+                where = _Packet(addresses, plan, index(first + d * hop))
                 action(Load(words, 0, words, d, plan.scale), where)
 
         return unrolled(depth, at_packet)
@@ -84,6 +89,6 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
 
         last = index(whole + cuda.threadIdx.x)
         if cuda.blockIdx.x == 0 and last < plan.elements:  # too few are left to fill a packet
-            store_element(real(0), (addresses, plan, last), plan.scale)
+            store_element(real(0), _Packet(addresses, plan, last), plan.scale)
 
     return gelu_sum_elementwise

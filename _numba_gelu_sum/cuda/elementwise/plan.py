@@ -40,10 +40,8 @@ def plan(job: Elementwise, tuning: Tuning) -> Launch:
 
     bits, ranks = index_bits(elements, sum(axes, ()), tuning), tuple(map(len, axes))
     variant = Variant("elementwise", job.terms, tuple(accesses), width, 1, _DEPTH, bits, ranks)
-    grid, arguments = (
-        (sheets * sheet_blocks, 1),
-        Arguments(sum(axes, ()), order, elements, job.scale),
-    )
+    grid = sheets * sheet_blocks, 1
+    arguments = Arguments(sum(axes, ()), order, elements, job.scale)
     return Launch(variant, job.operands, grid, (tuning.few_threads, 1), 0, arguments)
 
 

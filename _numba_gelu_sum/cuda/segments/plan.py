@@ -106,9 +106,8 @@ def _forward(job: Segmented, tuning: Tuning) -> tuple[Launch, ...]:
     operands, offsets_step = job.operands + scratch, job.steps[position(job.operands, Role.OFFSETS)]
     row_cells = count(job.columns) // cell_width(width, job.operands[OUT].dtype)
     cells = Axis(row_cells, (0,)), Axis(job.segments, (offsets_step,))
-    columns = tuple(
-        [Axis(size, strides[:1]) for size, strides in launches.in_units_of(width, job.columns)]
-    )
+    slots = launches.in_units_of(width, job.columns)
+    columns = tuple([Axis(size, strides[:1]) for size, strides in slots])
     walking = grid.shares * grid.chunks
     bits = _index_bits(job, columns + cells, count(cells), tuning)
     first = Launch(
@@ -161,10 +160,8 @@ def _backward(job: Segmented, tuning: Tuning) -> Launch:
     along, *others = [axis.strides[incoming] for axis in job.columns]
     way = launches.way_to_read(job.operands[incoming], width, along, [*others, job.steps[incoming]])
     columns = launches.in_units_of(width, job.columns)
-    accesses, bits = (
-        [*launches.wide_accesses(job.operands)],
-        _index_bits(job, columns, count(columns), tuning),
-    )
+    bits = _index_bits(job, columns, count(columns), tuning)
+    accesses = [*launches.wide_accesses(job.operands)]
     accesses[incoming] = accesses[incoming]._replace(way=way, held=True)
     return Launch(
         _variant(job, "segments backward", tuple(accesses), width, bits),

@@ -1,6 +1,6 @@
 """The sweep's kernel. It reads a batch's weights first, and makes no load that they all mask."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import cuda
@@ -13,6 +13,13 @@ from ..common.intrinsics import FIRST_STRIDE, CudaArithmetic
 from ..common.operands import Operands, one_at_a_time
 from ..common.reader import Load
 from ..launches import Access, Variant
+
+
+class _Thread(NamedTuple):
+    sums: Any  # its recent ones, since the last carry
+    starts: Any  # for each lane, the address of its slot in each operand
+    held: Any
+    plan: Any
 
 
 def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
@@ -41,9 +48,9 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
         gathered, itemsize = access.way == "gather", ITEMSIZE[access.dtype]
 
         def address(where: Any, j: Any) -> Any:
-            starts, lane, offsets, plan = where[:4]
-            stride = element_stride(plan, k) if gathered else itemsize
-            return starts[lane * arrays + k] + offsets[k] + j * stride
+            thread, lane, offsets = where
+            stride = element_stride(thread.plan, k) if gathered else itemsize
+            return thread.starts[lane * arrays + k] + offsets[k] + j * stride
 
         return jit(address)
 
@@ -55,12 +62,8 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
         return max(0, index((divide(slot, plan.kept[0])[1] + 1) * width - plan.columns))
 
     operands = Operands(variant.accesses, width, addressing, variant.terms, arithmetic)
-    add, settle, store, load_held = (
-        operands.add,
-        operands.settle,
-        operands.store,
-        operands.load_held,
-    )
+    load_held, settle = operands.load_held, operands.settle
+    add, store = operands.add, operands.store
     held_words, batch_words = lanes * operands.held_words, depth * lanes * operands.words
     start_words, held_room, no_offsets = lanes * arrays, max(held_words, 1), (0,) * arrays
     write = blocks.writer(variant.target, slot_outputs, arithmetic)
@@ -73,17 +76,16 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
 
         @jit
         def at_lane(lane: Any, d: Any, offsets: Any, thread: Any, words: Any) -> None:
-            sums, starts, held, plan = thread
-            load = Load(held, lane, words, d * lanes + lane, plan.scale)
-            action(load, (starts, lane, offsets, plan, sums))
+            load = Load(thread.held, lane, words, d * lanes + lane, thread.plan.scale)
+            action(load, (thread, lane, offsets))
 
         at_lanes = unrolled(lanes, at_lane)
 
         @jit
         def at_step(d: Any, thread: Any, words: Any, walk: Any) -> None:
-            (step, hop, end, whole), plan = walk, thread[-1]
+            step, hop, end, whole = walk
             if whole or index(step + d * hop) < end:
-                at_lanes((d, locate(index(step + d * hop), plan.reduced), thread, words))
+                at_lanes((d, locate(index(step + d * hop), thread.plan.reduced), thread, words))
 
         return unrolled(depth, at_step)
 
@@ -97,25 +99,36 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
 
     @jit
     def add_load(load: Any, where: Any) -> None:
-        sums = where[-1]
+        thread, _, _ = where
         settle(load, where)
         if one_term_each:
-            add_columns((sums, load))
+            add_columns((thread.sums, load))
         else:
-            sums[load.lane] += subtotal(load)
+            thread.sums[load.lane] += subtotal(load)
         store(load, where)
 
     load_weights, load_steps = map(for_each_load, (operands.load_weight, operands.load_rest))
     add_steps = for_each_load(operands.if_wanted(add_load, operands.store_zeros))
-    masked = operands.masked
+    # The loads of x must wait for their weights. Those in few registers come a batch early.
+    early, in_time = 0 < operands.weight_words <= 2, operands.weight_words > 2
 
     @jit
-    def add_batch(thread: Any, walk: Any) -> None:
+    def copy_word(k: Any, words: Any, ahead: Any) -> None:
+        words[k] = ahead[k]
+
+    copy_words = unrolled(batch_words, copy_word)
+
+    @jit
+    def add_batch(thread: Any, ahead: Any, walk: Any) -> None:
         """Add `depth` steps, or those before the end. All loads start before any is used."""
-        words = cuda.local.array(batch_words, np.int32)
-        if masked:
+        words, (step, hop, end, _) = cuda.local.array(batch_words, np.int32), walk
+        if early:
+            copy_words((words, ahead))
+        if in_time:
             load_weights((thread, words, walk))
         load_steps((thread, words, walk))
+        if early:
+            load_weights((thread, ahead, (index(step + depth * hop), hop, end, False)))
         add_steps((thread, words, walk))
 
     def edge_addressing(k: int, access: Access) -> Function:
@@ -150,7 +163,7 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
             if shifted:
                 starts[lane * arrays + k] -= overlap(slot, plan) * element_stride(plan, k)
         if held_words:
-            load_held(Load(held, lane, held, 0), (starts, lane, no_offsets, plan))
+            load_held(Load(held, lane, held, 0), (thread, lane, no_offsets))
 
     start_lanes = unrolled(lanes, start_lane)
 
@@ -179,9 +192,9 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
         owned_slots = slot, block_slots, slots
 
         totals, recent = cuda.local.array(outputs, real), cuda.local.array(outputs, real)
-        starts = cuda.local.array(start_words, np.int64)  # of each lane, in each operand
+        starts = cuda.local.array(start_words, np.int64)
         held = cuda.local.array(held_room, np.int32)
-        thread = recent, starts, held, plan
+        thread = _Thread(recent, starts, held, plan)
         start_lanes((addresses, thread, owned_slots))
         for k in range(outputs):
             totals[k] = recent[k] = real(0)
@@ -194,19 +207,23 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
             for k in range(OUT + 1, arrays):
                 starts[k] += head * element_stride(plan, k)
 
-        first = index(cuda.blockIdx.y * plan.part_steps)
-        end = min(index(first + plan.part_steps), steps)
+        part, long, short = cuda.blockIdx.y, plan.long_steps, plan.short_steps
+        first = index(part * short + min(part, plan.long_parts) * index(long - short))
+        end = min(index(first + (long if part < plan.long_parts else short)), steps)
         step = index(first + rank) if slot < slots else end
         carry_mask = index(carry_steps * slices - 1)
+        ahead = cuda.local.array(batch_words, np.int32)
+        if early:
+            load_weights((thread, ahead, (step, slices, end, False)))
         while index(step + lookahead * slices) < end:
-            add_batch(thread, (step, slices, end, unchecked))
+            add_batch(thread, ahead, (step, slices, end, unchecked))
             if index(step & carry_mask) >= index((carry_steps - depth) * slices):
                 for k in range(outputs):
                     totals[k], recent[k] = carry(totals[k], recent[k])
             # Keep this last. NVVM may move it to the loop's end, even past code that uses it.
             step = index(step + depth * slices)
         if unchecked and step < end:
-            add_batch(thread, (step, slices, end, False))
+            add_batch(thread, ahead, (step, slices, end, False))
         for k in range(outputs):
             totals[k] += recent[k]
 

@@ -10,7 +10,8 @@ from ..launches import WARP, Axes, Index, Int64, Launch, Real, Variant
 from ..tuning import Tuning
 
 _COLUMNS = "columns", "shifted"
-_MOST_THREADS, _MOST_PARTS = 512, 65535  # in a block, given its registers; and in gridDim.y
+_MOST_THREADS = 512  # in a block, given its registers
+_MOST_PARTS = 1 << 15  # so that gridDim.y holds them after a taper
 
 
 class Arguments(NamedTuple):
@@ -20,7 +21,9 @@ class Arguments(NamedTuple):
     columns: Index  # the length of the first kept axis
     slots: Index
     steps: Index  # for ragged rows, their length in elements
-    part_steps: Index
+    long_parts: Index  # so many parts have `long_steps`, and the rest have `short_steps`
+    long_steps: Index
+    short_steps: Index
     slices_log2: Index
     output_stride: Index  # bytes between the outputs of a slot
     wide_store: Index  # whether one instruction can store them all
@@ -51,7 +54,7 @@ class Walk(NamedTuple):
     slices: int
     groups: int  # further slots; blockDim.y is slices * groups
     parts: int
-    part_steps: int
+    cuts: tuple[int, int, int]  # long_parts, long_steps, short_steps
 
 
 def plan(job: Reduction, family: str, tuning: Tuning) -> tuple[Launch, ...]:
@@ -124,7 +127,7 @@ def _walk_small(job: Reduction, work: Work, tuning: Tuning) -> Walk:
         across, slices = most_across, floor_power_of_two(tuning.few_threads // most_across)
         parts = min(ceil_div(sharing, slices), jobs.most_parts(job))
     groups = min(tuning.few_threads // (across * slices), ceil_div(slots, across)) or 1
-    return Walk(lanes, depth, across, slices, groups, *_cut(steps, parts, slices * depth))
+    return Walk(lanes, depth, across, slices, groups, *_cut(steps, parts, slices * depth, 1))
 
 
 def walk_large(job: Reduction, work: Work, tuning: Tuning) -> Walk:
@@ -138,19 +141,25 @@ def walk_large(job: Reduction, work: Work, tuning: Tuning) -> Walk:
     to_fill = min(ceil_div(resident, owners), steps // depth)
     to_refill = min(tuning.waves * resident // owners, steps // (depth * tuning.batches))
     sharing = max(work.least_slices, to_fill, to_refill)
-    across, slices, groups = _block(job, work, owners, depth, sharing, tuning)
+    across, threads = _block(job, work, owners, depth, sharing, tuning)
+    slices = floor_power_of_two(min(sharing, threads * 3 // 2 // across))
+    groups = max(1, min(threads // (across * slices), ceil_div(owners, across)))
 
     # What one block cannot share out goes to parts, which cost scratch and a second pass.
-    parts, batch = 1, slices * depth
+    parts, batch, blocks = 1, slices * depth, ceil_div(owners, across * groups)
     if steps > 2 * tuning.batches * batch and not _is_second_pass(job):  # or a block ends sooner
         sum_size = ITEMSIZE[accumulator(job.terms.dtype)]
         affordable = min(
             work.terms * work.size // (tuning.split_share * sum_size),
-            tuning.split_blocks * tuning.multiprocessors // ceil_div(owners, across * groups),
+            tuning.split_blocks * tuning.multiprocessors // blocks,
         )
         parts = max(1, to_fill // slices, min(to_refill // slices, affordable))
         parts = min(parts, jobs.most_parts(job), _MOST_PARTS)
-    return Walk(lanes, depth, across, slices, groups, *_cut(steps, parts, batch))
+    # If some blocks must wait their turn, short last parts keep the GPU from idling behind them.
+    waiting = parts * blocks * threads > resident
+    tapered = waiting and tuning.taper <= parts <= jobs.most_parts(job) // 2
+    cut = _cut(steps, parts, batch, tuning.taper if tapered else 1)
+    return Walk(lanes, depth, across, slices, groups, *cut)
 
 
 def _thread_shape(job: Reduction, work: Work, tuning: Tuning) -> tuple[int, int]:
@@ -172,8 +181,8 @@ def _thread_shape(job: Reduction, work: Work, tuning: Tuning) -> tuple[int, int]
 
 def _block(
     job: Reduction, work: Work, owners: int, depth: int, sharing: int, tuning: Tuning
-) -> tuple[int, int, int]:
-    """`across`, `slices` and `groups`, given that `sharing` threads should share each slot."""
+) -> tuple[int, int]:
+    """How many slots it has `across`, and about how many threads, if `sharing` share each slot."""
     resident = tuning.multiprocessors * tuning.resident_threads
     x_bytes = work.slots * work.steps * work.width * work.size
     pieces = _pieces_to_join(job, x_bytes, tuning)
@@ -193,8 +202,7 @@ def _block(
         # Masks make the blocks' work uneven, and smaller blocks share it out better.
         narrow = floor_power_of_two(max(tuning.run_bytes // PACKET, tuning.threads // sharing))
         across, threads = min(across, narrow), tuning.few_threads
-    slices = floor_power_of_two(min(sharing, threads * 3 // 2 // across))
-    return across, slices, max(1, min(threads // (across * slices), ceil_div(owners, across)))
+    return across, threads
 
 
 def _pieces_to_join(job: Reduction, x_bytes: int, tuning: Tuning) -> int:
@@ -213,21 +221,23 @@ def _is_second_pass(job: Reduction) -> bool:
     return job.operands[X].array == PARTIALS
 
 
-def _cut(steps: int, parts: int, batch: int) -> tuple[int, int]:
-    """At most so many parts of whole batches, and the steps in each."""
-    part_steps = (ceil_div(steps, parts * batch) or 1) * batch
-    return ceil_div(steps, part_steps) or 1, part_steps
+def _cut(steps: int, parts: int, batch: int, taper: int) -> tuple[int, tuple[int, int, int]]:
+    """Into about so many parts of whole batches. The last quarter is cut `taper` times as fine."""
+    long_steps = (ceil_div(steps, parts * batch) or 1) * batch
+    long_parts = ceil_div(steps, long_steps) * 3 // 4
+    short_steps = ceil_div(long_steps, taper * batch) * batch
+    parts = long_parts + ceil_div(steps - long_parts * long_steps, short_steps)
+    return parts or 1, (long_parts, long_steps, short_steps)
 
 
 def launch(job: Reduction, work: Work, walk: Walk, tuning: Tuning, part_stride: int = 0) -> Launch:
     family, _, width, slot_outputs, slots, _, terms, steps, _ = work
-    lanes, depth, across, slices, groups, parts, part_steps = walk
+    lanes, depth, across, slices, groups, parts, cuts = walk
     kept, reduced, out = job.kept, job.reduced, job.operands[OUT]
     along_load = kept + reduced if family in _COLUMNS else reduced + kept
     x_way = "shifted" if family == "shifted" else "wide"
-    accesses = launches.reduction_accesses(
-        job, x_way, width, along_load, family in ("columns", "rows")
-    )
+    aligned = family in ("columns", "rows")
+    accesses = launches.reduction_accesses(job, x_way, width, along_load, aligned)
     kept = launches.padded(kept, 2) if len(accesses) > 2 else kept
     if family in _COLUMNS:
         kept = launches.in_units_of(width, kept)
@@ -250,7 +260,7 @@ def launch(job: Reduction, work: Work, walk: Walk, tuning: Tuning, part_stride: 
         (across, slices * groups),
         sums * ITEMSIZE[accumulator(job.terms.dtype)],
         Arguments(
-            *(part_stride, kept, reduced, job.kept[0].size, slots, steps, part_steps),
+            *(part_stride, kept, reduced, job.kept[0].size, slots, steps, *cuts),
             *(slices.bit_length() - 1, output_stride, wide_store),
             *(job.repeats, job.divisor, job.scale, job.empty),
         ),

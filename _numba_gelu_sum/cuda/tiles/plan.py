@@ -46,16 +46,11 @@ def fits(job: Reduction, tuning: Tuning) -> bool:
 
 
 def plan(job: Reduction, tuning: Tuning) -> Launch:
-    size, inner, length = (
-        ITEMSIZE[job.operands[X].dtype],
-        launches.inner_outputs(job),
-        job.reduced[0].size,
-    )
+    size, length = ITEMSIZE[job.operands[X].dtype], job.reduced[0].size
+    inner = launches.inner_outputs(job)
     outputs, width = count(job.kept), _width(job)
     rounds = min(tuning.tile_thread_bytes // (length * size), outputs // tuning.tile_round_outputs)
-    accesses = launches.reduction_accesses(
-        job, "staged", width, job.reduced + job.kept, aligned=True
-    )
+    accesses = launches.reduction_accesses(job, "staged", width, job.reduced + job.kept, True)
     tile_outputs = _THREADS * max(1, rounds) // inner * inner
     return Launch(
         Variant(

@@ -89,10 +89,8 @@ def build_backward(variant: Variant, arithmetic: CudaArithmetic) -> Function:
     staged = Access(Role.INCOMING, sums_dtype, "staged", held=True)
     operands = at_addresses([x, out, staged], width, variant.terms, arithmetic)
     incoming_words, held_words = lanes * width * incoming.words, lanes * operands.held_words
-    walk, load_held = (
-        patch.walker(operands, operands.store, jit(lambda _: None)),
-        operands.load_held,
-    )
+    walk = patch.walker(operands, operands.store, jit(lambda held: None))
+    load_held = operands.load_held
 
     @jit
     def fetch(k: Any, words: Any, plan: Any, first: Any) -> None:

@@ -145,9 +145,8 @@ def launch(
     across = Axis(ceil_div(columns.size, breadth), (breadth, 0, 0, 0))
     down = Axis(ceil_div(rows.size, height), (0, height, 0, 0))
     sides = (down, across) if down.size < max(across.size, down_first) else (across, down)
-    blocks = launches.padded(
-        (*sides, *[Axis(size, (0, 0, *strides)) for size, strides in others]), 3
-    )
+    planes = [Axis(size, (0, 0, *strides)) for size, strides in others]
+    blocks = launches.padded((*sides, *planes), 3)
     parts = min(ceil_div(steps, part_steps), 65535)
 
     family = "transposing" if job.kind == "reduction" else "transposing backward"

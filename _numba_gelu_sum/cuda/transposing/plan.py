@@ -52,8 +52,14 @@ def backward(job: Elementwise, incoming: int, tuning: Tuning) -> Launch | None:
     plane = patches.find_plane(job, kept, reduced, tuning)
     if not plane:
         return None
-    shape = patches.fitted_shape(plane, plane.lanes, FULL_HEIGHT // 2)  # flat, for long runs
-    return patches.launch(job, plane, shape, tuning.patch_part_steps, tuning)
+
+    # Flat patches write long runs. They pay with many steps, and where runs end within sectors.
+    height = FULL_HEIGHT if count(reduced) <= tuning.patch_few_steps else FULL_HEIGHT // 2
+    height = FULL_HEIGHT // 4 if plane.alignment < SECTOR else height
+    to_fill = count(axes) // (tuning.patch_filling * tuning.multiprocessors)
+    part_steps = max(tuning.patch_few_steps, min(to_fill, tuning.patch_most_steps))
+    shape = patches.fitted_shape(plane, plane.lanes, height)
+    return patches.launch(job, plane, shape, part_steps, tuning)
 
 
 def _has_a_short_side(plane: Plane, tuning: Tuning) -> bool:

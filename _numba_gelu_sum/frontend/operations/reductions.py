@@ -30,8 +30,10 @@ def reduce(
     weight: Any,
     bias: Any,
 ) -> Any:
-    dim = dim if type(dim) is int else arguments.integers(dim)  # as a key, 1.0 would equal 1
-    keepdim = keepdim if type(keepdim) is bool else arguments.checked_keepdim(keepdim)
+    if type(dim) is not int:  # as a key, 1.0 would equal 1
+        dim = arguments.integers(dim)
+    if type(keepdim) is not bool:
+        keepdim = arguments.checked_keepdim(keepdim)
     names: Any = ("x",)
     arrays: Any = (x,)
     if out is not None:
@@ -68,10 +70,8 @@ def _through_operator(tensors: Tensors, call: Call) -> Any:
     (divisor, dim, keepdim, form, empty), x, of = call.request, tensors["x"], call.of
     if divisor is None and not of and hasattr(x, "device_mesh"):
         return _sharded_mean(tensors, call)
-    options, others = (
-        (divisor, list(dim), keepdim, form),
-        (tensors.get("weight"), tensors.get("bias")),
-    )
+    options = divisor, list(dim), keepdim, form
+    others = tensors.get("weight"), tensors.get("bias")
     dense = "weight" not in tensors and "bias" not in tensors
     if of and dense:
         return gelu_reduce_backward(tensors["incoming"], x, *options)
