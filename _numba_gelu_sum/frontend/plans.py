@@ -19,7 +19,7 @@ _MOST_LATEST = 8  # for a hint. A call tries them in turn.
 class Plan:
     """What every call with some layout does. `launch` takes the address of each of the views."""
 
-    __slots__ = ("call", "device", "launch", "names", "overlap", "scratch_bytes", "used")
+    __slots__ = ("call", "device", "hint", "launch", "names", "overlap", "scratch_bytes", "used")
 
     def __init__(
         self, call: Call, given: Mapping[str, View], results: Mapping[str, View], device: int
@@ -28,6 +28,7 @@ class Plan:
         self.overlap = Overlap([*given.values()]) if "out" in given else None
         program = call.operation.program(backends.backend(device), {**given, **results}, call)
         self.launch, self.scratch_bytes = program
+        self.hint: Hashable = None  # its key in `latest`
         self.used = False  # a call that finds the plan sets this
 
 
@@ -43,15 +44,16 @@ def add(key: Hashable, plan: Plan) -> None:
         if old.used:
             old.used = False
             _oldest_first.append((old_key, old))
-        elif others := tuple([one for one in by_layout.pop(old_key, ()) if one is not old]):
+            continue
+        latest.pop(old.hint, None)
+        if others := tuple([one for one in by_layout.pop(old_key, ()) if one is not old]):
             by_layout[old_key] = others
     by_layout[key] = (plan, *by_layout.get(key, ()))
     _oldest_first.append((key, plan))
 
 
 def note_latest(hint: Hashable, plan: Plan) -> None:
-    if len(latest) >= MOST_PLANS:
-        latest.clear()
+    plan.hint = hint
     latest[hint] = plan, *latest.get(hint, ())[: _MOST_LATEST - 1]
 
 

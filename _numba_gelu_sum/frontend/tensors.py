@@ -117,7 +117,9 @@ def plan_anew(question: Hashable, call: Call, tensors: Tensors) -> Ready:
 
 
 def _key(question: Hashable, tensors: Sequence[Tensor]) -> Hashable:
-    return question, *[(t.dtype, t.shape, t.stride(), t.data_ptr() % PACKET) for t in tensors]
+    """A hash saves memory, and will do because `recall` checks each plan that it finds."""
+    layouts = [(t.dtype, t.shape, t.stride(), t.data_ptr() % PACKET) for t in tensors]
+    return hash((question, *layouts)), question
 
 
 def can_launch_directly(tensors: Iterable[Tensor]) -> bool:
