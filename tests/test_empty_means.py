@@ -118,6 +118,7 @@ def test_a_value_beyond_the_dtype_is_inf(a):
 
 
 def test_a_repeated_or_compiled_call_takes_a_changing_value(a):
+    torch.compiler.reset()
     compiled, mask = torch.compile(gelu_mean, backend="aot_eager", fullgraph=True), a < 0
     for empty in (0, 0.5, 2.5, NAN, 0.5, INF):
         for function in (gelu_mean, compiled):

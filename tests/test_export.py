@@ -228,6 +228,7 @@ def with_every_kind_of_empty(x, offsets):
         gelu_segment_mean(x, offsets),
         gelu_segment_mean(x, offsets, empty=-math.inf),
         gelu_mean(x[None], weight=x > 9, empty=math.inf),
+        gelu_sum(x[None]) + 1,
     )
 
 
@@ -235,7 +236,7 @@ def test_an_exported_program_holds_no_number_that_json_lacks():
     example = torch.arange(8.0, 12), offsets_of([2, 0])
     program = torch.export.export(Calls(with_every_kind_of_empty), example)
     ours = [node for node in program.graph.nodes if "numba_gelu_sum" in str(node.target)]
-    assert len(ours) == 3
+    assert len(ours) == 4
     assert all(math.isfinite(a) for node in ours for a in node.args if isinstance(a, float))
 
 
@@ -245,5 +246,5 @@ def test_aot_inductor_with_our_operators(tmp_path):
     program = torch.export.export(Calls(with_every_kind_of_empty), example)
     path = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "p.pt2"))
     got = torch._inductor.aoti_load_package(path)(*example)
-    wanted = [[8.5, math.nan], [8.5, -math.inf], [math.inf, math.inf, 10, 11]]
+    wanted = [[8.5, math.nan], [8.5, -math.inf], [math.inf, math.inf, 10, 11], [9.0, 10, 11, 12]]
     torch.testing.assert_close([*got], [*map(torch.tensor, wanted)], equal_nan=True)

@@ -22,6 +22,7 @@ from .plan import plan
 _HUGE_PAGE = 2 << 20
 _KERNEL = ctypes.CFUNCTYPE(None)  # with no declared argument types, ctypes converts nothing
 _word: Any = ctypes.c_int64.from_param  # a 64-bit argument for such a function
+_picker = functools.cache(itemgetter)  # quicker than a loop
 _ZERO, _ONE = _word(0), _word(1)
 
 
@@ -46,7 +47,7 @@ class Cpu:
         pack_addresses = _address_packer(len(launch.operands))
         tasks, parallel_for = _word(launch.tasks), self._parallel_for if launch.shared else None
         dense_out_bytes, (arrays, offsets) = launch.dense_out_bytes, zip(*sources, strict=True)
-        pick, offsets = itemgetter(*arrays), offsets if any(offsets) else ()  # quicker than a loop
+        pick, offsets = _picker(*arrays), offsets if any(offsets) else ()
 
         def run(stream: int, addresses: Sequence[int]) -> None:
             starts = [*map(add, pick(addresses), offsets)] if offsets else pick(addresses)

@@ -16,6 +16,7 @@ from ..core.operands import FLOATS, ITEMSIZE
 
 NAMES = {getattr(torch, name): name for name in ITEMSIZE}
 DTYPES = {name: dtype for dtype, name in NAMES.items() if name in FLOATS}
+_MISREADS_DTYPES = torch.__version__ < "2.13"
 
 
 class Accepted(NamedTuple):
@@ -122,11 +123,19 @@ def checked_empty(empty: Any) -> float:
     return float(empty) + 0.0 if empty == empty else math.nan
 
 
-def as_text(number: float) -> str:
-    """For an operator's argument: AOTInductor stores those as JSON, which has no inf or NaN."""
+def as_text(empty: float, dtype: torch.dtype) -> tuple[str, str]:
+    """For an operator's `.text` overload, which AOTInductor can store and read back.
+
+    It stores arguments as JSON, which has no inf or NaN.
+    """
     if is_dynamo_compiling():  # it leaves a number open once that has changed
-        number = torch.fx.experimental.symbolic_shapes.guard_scalar(number)
-    return str(number)
+        empty = torch.fx.experimental.symbolic_shapes.guard_scalar(empty)
+    return str(empty), NAMES[dtype]
+
+
+def exports_dtype_as_text() -> bool:
+    """An older AOTInductor would hand our operator another dtype, and then misread its result."""
+    return _MISREADS_DTYPES and torch.compiler.is_exporting()
 
 
 def integers(dim: Any) -> tuple[int, ...]:

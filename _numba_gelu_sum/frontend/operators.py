@@ -14,6 +14,7 @@ from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
 
 from . import tensors, torch_internals
+from .arguments import DTYPES
 from .autograd import record
 from .operation import Call, Operation, Tensors, as_returned, check_tensors, unfused_results
 from .tensors import PLAIN
@@ -69,6 +70,7 @@ class Operator:
             elif value is not None:
                 given[name] = value
         dtype, of = options.pop("dtype", None), (options.pop("of", "x"), "x")[: self._results]
+        dtype = DTYPES.get(dtype, dtype)  # it may come as text
         request = self.operation.request(**options)
         return Call(self.operation, request, dtype, of if "incoming" in given else ()), given
 

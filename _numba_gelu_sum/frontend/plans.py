@@ -3,6 +3,7 @@
 It takes no lock: each step is atomic, and a race can only make a plan be forgotten early.
 """
 
+import functools
 from collections import deque
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -16,6 +17,12 @@ MOST_PLANS = 8192  # at under 3 KB each
 _MOST_LATEST = 8  # for a hint. A call tries them in turn.
 
 
+@functools.lru_cache(256, typed=True)
+def shared(value: Any) -> Any:
+    """One copy of equal values, for the thousands of plans that differ only in their sizes."""
+    return value
+
+
 class Plan:
     """What every call with some layout does. `launch` takes the address of each of the views."""
 
@@ -24,7 +31,7 @@ class Plan:
     def __init__(
         self, call: Call, given: Mapping[str, View], results: Mapping[str, View], device: int
     ) -> None:
-        self.call, self.names, self.device = call, (*given,), device
+        self.call, self.names, self.device = shared(call), shared((*given,)), device
         self.overlap = Overlap([*given.values()]) if "out" in given else None
         program = call.operation.program(backends.backend(device), {**given, **results}, call)
         self.launch, self.scratch_bytes = program

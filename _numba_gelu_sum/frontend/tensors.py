@@ -32,22 +32,22 @@ class TensorPlan(plans.Plan):
 
     def __init__(self, call: Call, tensors: Tensors) -> None:
         (call, shape), x = check_tensors(call, tensors), tensors["x"]
-        views = {}
-        self.memory: list[tuple[int, ...]] = []  # each tensor's index, phase, itemsize and extent
+        views, memory = {}, []  # each tensor's index, phase, itemsize and extent
         for name, tensor in tensors.items():
             views[name] = view = interfaces.describe_tensor(tensor, name)[1]
             extent = check_storage(tensor, view)
-            self.memory.append((len(self.memory), view.phase, ITEMSIZE[view.dtype], extent))
-        results, self.results = {}, []  # the shape, strides and dtype of each, to allocate
+            memory.append((len(views) - 1, view.phase, ITEMSIZE[view.dtype], extent))
+        results, layouts = {}, []  # the shape, strides and dtype of each, to allocate
         for name, of in zip(("out", "stored"), call.of, strict=False):
             gradient = torch.empty_like(tensors[of])  # only to learn PyTorch's choice of strides
             results[name] = interfaces.describe_by_strides(gradient, name)[1]
-            self.results.append((tuple(gradient.shape), gradient.stride(), gradient.dtype))
+            layouts.append((tuple(gradient.shape), gradient.stride(), gradient.dtype))
         if not call.of and "out" not in tensors:
             results["out"] = operands.dense_view("out", NAMES[call.dtype], shape)
-            self.results.append((shape, operands.dense_strides(shape, 1), call.dtype))
+            layouts.append((shape, operands.dense_strides(shape, 1), call.dtype))
         super().__init__(call, views, results, x.get_device())
 
+        self.memory, self.results = tuple(memory), tuple(layouts)
         self.recognises = torch_internals.recogniser(*tensors.values())
         self.requires_grad = any([tensor.requires_grad for tensor in tensors.values()])
         self.has_inference = self.requires_grad and any(map(Tensor.is_inference, tensors.values()))
@@ -111,6 +111,7 @@ def recall(question: Hashable, tensors: Sequence[Tensor], plan: Any = None) -> R
 
 def plan_anew(question: Hashable, call: Call, tensors: Tensors) -> Ready:
     plan, given = TensorPlan(call, tensors), [*tensors.values()]
+    question = plans.shared(question)
     plans.add(_key(question, given), plan)
     plans.note_latest((question, given[0].numel()), plan)
     return plan, [tensor.data_ptr() for tensor in given]

@@ -78,8 +78,11 @@ def _through_operator(tensors: Tensors, call: Call) -> Any:
     if of:
         operator = weighted_backward if len(of) == 1 else weighted_backward_pair
         return operator(tensors["incoming"], x, *options, *others, of[0])
-    if empty == empty:
-        return weighted_with_empty(x, *options, call.dtype, *others, arguments.as_text(empty))
+    if empty == empty or arguments.exports_dtype_as_text():
+        text = arguments.as_text(empty, call.dtype)
+        if dense:
+            return with_text(x, *options, *text)
+        return weighted_with_text(x, *options, *others, *text)
     if dense:
         return gelu_reduce(x, *options, call.dtype)
     return gelu_reduce_weighted(x, *options, call.dtype, *others)
@@ -184,12 +187,12 @@ REDUCE = Operation(
 )
 _SHARED = "Tensor x, SymInt? divisor, int[] dim, bool keepdim, str approximate"
 _FORWARD, _OTHERS = f"{_SHARED}, ScalarType dtype", "Tensor? weight, Tensor? bias"
+_TEXT = "str empty, str dtype"
 _WEIGHTED_BACKWARD = f"Tensor incoming, {_SHARED}, {_OTHERS}, str of"
 gelu_reduce = define(REDUCE, "gelu_reduce", _FORWARD)
 gelu_reduce_backward = define(REDUCE, "gelu_reduce_backward", f"Tensor incoming, {_SHARED}")
 gelu_reduce_weighted = define(REDUCE, "gelu_reduce_weighted", f"{_FORWARD}, {_OTHERS}")
-weighted_with_empty = define(
-    REDUCE, "gelu_reduce_weighted.text", f"{_FORWARD}, {_OTHERS}, str empty"
-)
+with_text = define(REDUCE, "gelu_reduce.text", f"{_SHARED}, {_TEXT}")
+weighted_with_text = define(REDUCE, "gelu_reduce_weighted.text", f"{_SHARED}, {_OTHERS}, {_TEXT}")
 weighted_backward = define(REDUCE, "gelu_reduce_weighted_backward", _WEIGHTED_BACKWARD)
 weighted_backward_pair = define(REDUCE, "gelu_reduce_weighted_backward_pair", _WEIGHTED_BACKWARD, 2)

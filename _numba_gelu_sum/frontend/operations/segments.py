@@ -67,9 +67,9 @@ def _through_operator(tensors: Tensors, call: Call) -> Tensor:
     shared = tensors["x"], tensors["offsets"], mean, form
     if call.of:
         return gelu_segment_reduce_backward(tensors["incoming"], *shared)
-    if -math.inf < empty < math.inf:
+    if -math.inf < empty < math.inf and not arguments.exports_dtype_as_text():
         return gelu_segment_reduce(*shared, check, empty, call.dtype)
-    return with_empty_as_text(*shared, check, arguments.as_text(empty), call.dtype)
+    return with_text(*shared, check, *arguments.as_text(empty, call.dtype))
 
 
 def _unfused(tensors: Tensors, request: SegmentRequest, accurate: bool) -> Tensor:
@@ -152,9 +152,10 @@ SEGMENTS = Operation(
     batched=_batched,
 )
 _SHARED = "Tensor x, Tensor offsets, bool mean, str approximate"
-_FORWARD = _SHARED + ", bool check, {} empty, ScalarType dtype"
-gelu_segment_reduce = define(SEGMENTS, "gelu_segment_reduce", _FORWARD.format("float"))
-with_empty_as_text = define(SEGMENTS, "gelu_segment_reduce.text", _FORWARD.format("str"))
+_FORWARD = f"{_SHARED}, bool check, float empty, ScalarType dtype"
+_WITH_TEXT = f"{_SHARED}, bool check, str empty, str dtype"
+gelu_segment_reduce = define(SEGMENTS, "gelu_segment_reduce", _FORWARD)
+with_text = define(SEGMENTS, "gelu_segment_reduce.text", _WITH_TEXT)
 gelu_segment_reduce_backward = define(
     SEGMENTS, "gelu_segment_reduce_backward", f"Tensor incoming, {_SHARED}"
 )
