@@ -75,6 +75,21 @@ def _routes(device: str, seed: int, with_compile: bool) -> Iterator[tuple[str, C
         }
         yield f"segments of (300, 64), `check={check}`", in_segments, plainly
 
+    # Packed batches keep their rows, and change their number of segments.
+    indices = [torch.arange(300, device=device) * count // 300 for count in range(10, 110)]
+    all_offsets = [F.pad(one.bincount().cumsum(0), (1, 0)) for one in indices]
+    packed, plain_packed = itertools.cycle(all_offsets), itertools.cycle(enumerate(indices, 10))
+
+    def index_add() -> Tensor:
+        count, index = next(plain_packed)
+        return rows.new_zeros(count, 64).index_add_(0, index, F.gelu(rows))
+
+    in_segments = {
+        "ours": lambda: gelu_segment_sum(rows, next(packed), check=False),
+        "eager": index_add,
+    }
+    yield "100 numbers of segments in rotation, `check=False`", in_segments, plainly
+
     into: Calls = {
         "ours": lambda: gelu_sum(x, out=out),
         "eager": lambda: torch.sum(F.gelu(x), 0, out=out),

@@ -58,6 +58,14 @@ def test_a_long_split_sum_adds_every_term_once(dtype):
     assert torch.equal(result.double(), x.double().sum(LONG_ROWS.dim))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("columns", [112_800, 150_000])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_sums_whose_blocks_would_just_overflow_the_gpu(dtype, columns):
+    x = torch.empty(645, columns, dtype=dtype, device="cuda").random_(8, 100)
+    assert torch.equal(gelu_sum(x, dtype=torch.float32), x.float().sum(0))
+
+
 @settings(max_examples=200)
 @given(layouts(longest=700, most_elements=400_000), st.integers(0, 31))
 def test_numpy_arrays_with_reversed_axes(drawn, flips):

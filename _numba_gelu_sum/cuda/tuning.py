@@ -34,6 +34,9 @@ class Tuning(NamedTuple):
     run_bytes: int = 128  # that neighbouring threads should read side by side
     split_blocks: int = 24  # for each multiprocessor, at most, from splitting sums
     split_share: int = 400  # bytes of x for each byte of partial sums, once the GPU is full
+    tail_waves: float = 1.4  # up to which the last wave leaves the GPU mostly idle
+    tail_share: int = 100  # `split_share` where more parts would avoid that
+    tail_bytes: int = 96 << 20  # of x, from which it is worth avoiding
     taper: int = 4  # how much shorter the last parts of a split sum are
     medium_bytes: int = 32 << 20  # up to these two, short runs cost less than a second pass
     medium_steps: int = 2048

@@ -46,6 +46,10 @@ class Work(NamedTuple):
     steps: int
     least_slices: int  # that let a warp read whole runs of memory
 
+    @property
+    def x_bytes(self) -> int:
+        return self.slots * self.steps * self.width * self.size
+
 
 class Walk(NamedTuple):
     lanes: int
@@ -148,12 +152,12 @@ def walk_large(job: Reduction, work: Work, tuning: Tuning) -> Walk:
     # What one block cannot share out goes to parts, which cost scratch and a second pass.
     parts, batch, blocks = 1, slices * depth, ceil_div(owners, across * groups)
     if steps > 2 * tuning.batches * batch and not _is_second_pass(job):  # or a block ends sooner
-        sum_size = ITEMSIZE[accumulator(job.terms.dtype)]
-        affordable = min(
-            work.terms * work.size // (tuning.split_share * sum_size),
-            tuning.split_blocks * tuning.multiprocessors // blocks,
-        )
-        parts = max(1, to_fill // slices, min(to_refill // slices, affordable))
+        wanted = min(to_refill // slices, tuning.split_blocks * tuning.multiprocessors // blocks)
+        # So many parts would fill as much scratch as there is x.
+        as_large_as_x = work.terms * work.size // ITEMSIZE[accumulator(job.terms.dtype)]
+        parts = max(1, to_fill // slices, min(wanted, as_large_as_x // tuning.split_share))
+        if _leaves_a_tail(job, work, parts * blocks * across * slices * groups / resident, tuning):
+            parts = max(parts, min(wanted, as_large_as_x // tuning.tail_share))
         parts = min(parts, jobs.most_parts(job), _MOST_PARTS)
     # If some blocks must wait their turn, short last parts keep the GPU from idling behind them.
     waiting = parts * blocks * threads > resident
@@ -184,12 +188,11 @@ def _block(
 ) -> tuple[int, int]:
     """How many slots it has `across`, and about how many threads, if `sharing` share each slot."""
     resident = tuning.multiprocessors * tuning.resident_threads
-    x_bytes = work.slots * work.steps * work.width * work.size
-    pieces = _pieces_to_join(job, x_bytes, tuning)
+    pieces = _pieces_to_join(job, work.x_bytes, tuning)
     across, threads = min(work.inner * pieces, owners, WARP), tuning.threads
     if (across < min(work.inner, owners) or pieces > 1) and owners < threads:
         across = ceil_div(owners, ceil_div(owners, across))  # no nearly empty last block
-    medium = x_bytes <= tuning.medium_bytes and work.steps <= tuning.medium_steps
+    medium = work.x_bytes <= tuning.medium_bytes and work.steps <= tuning.medium_steps
     if (medium and work.width > 1) or _is_second_pass(job):  # more blocks, in place of parts
         to_fill = max(ceil_div(owners * threads, resident), threads * depth // max(work.steps, 1))
         across = min(across, max(2, to_fill))
@@ -203,6 +206,15 @@ def _block(
         narrow = floor_power_of_two(max(tuning.run_bytes // PACKET, tuning.threads // sharing))
         across, threads = min(across, narrow), tuning.few_threads
     return across, threads
+
+
+def _leaves_a_tail(job: Reduction, work: Work, waves: float, tuning: Tuning) -> bool:
+    """Whether a few blocks would run on alone after the rest, while most of the GPU idles."""
+    if len(job.operands) > 2 or work.size == 8:  # their registers, and so their waves, vary
+        return False
+    if work.size == 2 or work.width == 1:  # two thirds as many threads are resident
+        waves *= 1.5
+    return work.x_bytes >= tuning.tail_bytes and 1 < waves <= tuning.tail_waves
 
 
 def _pieces_to_join(job: Reduction, x_bytes: int, tuning: Tuning) -> int:
