@@ -9,6 +9,7 @@ torch.Size([14, 40])
 import math
 import sys
 from collections.abc import Callable, Sequence
+from math import nan
 from typing import Any, SupportsIndex
 
 import torch
@@ -20,8 +21,8 @@ from _numba_gelu_sum import explain as _explain
 from _numba_gelu_sum.frontend import arguments as _arguments
 from _numba_gelu_sum.frontend import operators as _operators
 from _numba_gelu_sum.frontend.backends import plain_kernel
-from _numba_gelu_sum.frontend.operations import reductions as _reductions
-from _numba_gelu_sum.frontend.operations import segments as _segments
+from _numba_gelu_sum.frontend.operations.reductions import reduce as _reduce
+from _numba_gelu_sum.frontend.operations.segments import reduce as _reduce_segments
 from _numba_gelu_sum.frontend.plain_input import check_plain_input
 from _numba_gelu_sum.frontend.torch_internals import never_traced
 
@@ -132,7 +133,7 @@ def gelu_sum(
         options = {"approximate": approximate, "dtype": dtype, "out": out}
         options |= {"weight": weight, "bias": bias}
         return handle_torch_function(gelu_sum, _fx(x, weight, bias), x, dim, keepdim, **options)
-    return _reductions.reduce(x, 1, dim, keepdim, approximate, math.nan, dtype, out, weight, bias)
+    return _reduce(x, 1, dim, keepdim, approximate, nan, dtype, out, weight, bias)
 
 
 def gelu_mean(
@@ -145,7 +146,7 @@ def gelu_mean(
     out: Any = None,
     weight: Any = None,
     bias: Any = None,
-    empty: float = math.nan,
+    empty: float = nan,
 ) -> Any:
     """`F.gelu(x).mean(dim)` in one pass over x. The arguments are those of `gelu_sum`.
 
@@ -159,8 +160,8 @@ def gelu_mean(
         options = {"approximate": approximate, "dtype": dtype, "out": out}
         options |= {"weight": weight, "bias": bias, "empty": empty}
         return handle_torch_function(gelu_mean, _fx(x, weight, bias), x, dim, keepdim, **options)
-    empty = empty if empty is math.nan else _arguments.checked_empty(empty)
-    return _reductions.reduce(x, None, dim, keepdim, approximate, empty, dtype, out, weight, bias)
+    empty = empty if empty is nan else _arguments.checked_empty(empty)
+    return _reduce(x, None, dim, keepdim, approximate, empty, dtype, out, weight, bias)
 
 
 def gelu_segment_sum(
@@ -181,7 +182,7 @@ def gelu_segment_sum(
     if proxies := _fx(x, offsets):
         options = {"approximate": approximate, "dtype": dtype, "check": check}
         return handle_torch_function(gelu_segment_sum, proxies, x, offsets, **options)
-    return _segments.reduce(x, offsets, False, approximate, check, 0.0, dtype)
+    return _reduce_segments(x, offsets, False, approximate, check, 0.0, dtype)
 
 
 def gelu_segment_mean(
@@ -191,7 +192,7 @@ def gelu_segment_mean(
     approximate: str = "none",
     dtype: Any = None,
     check: bool = True,
-    empty: float = math.nan,
+    empty: float = nan,
 ) -> Any:
     """The mean of each segment, or `empty` where it has no rows. See `gelu_segment_sum`.
 
@@ -202,7 +203,7 @@ def gelu_segment_mean(
         options = {"approximate": approximate, "dtype": dtype, "check": check, "empty": empty}
         return handle_torch_function(gelu_segment_mean, proxies, x, offsets, **options)
     empty = _arguments.checked_empty(empty)
-    return _segments.reduce(x, offsets, True, approximate, check, empty, dtype)
+    return _reduce_segments(x, offsets, True, approximate, check, empty, dtype)
 
 
 def _fx(*arrays: Any) -> list[Proxy]:
@@ -242,7 +243,7 @@ class GeluMean(_GeluReduction):
     torch.Size([8, 64])
     """
 
-    empty = math.nan  # for a module that was pickled without it
+    empty = nan  # for a module that was pickled without it
 
     def __init__(
         self,
@@ -250,7 +251,7 @@ class GeluMean(_GeluReduction):
         keepdim: bool = False,
         *,
         approximate: str = "none",
-        empty: float = math.nan,
+        empty: float = nan,
     ) -> None:
         super().__init__(dim, keepdim, approximate=approximate)
         self.empty = _arguments.checked_empty(empty)

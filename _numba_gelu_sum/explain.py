@@ -25,9 +25,9 @@ def explain(x: Any, dim: Any, weight: Any, bias: Any) -> str:
     checked = check_tensors(call, given)
     if not tensors.has_kernels(x):
         return f"kernel: none; PyTorch's own expression runs on {x.device}"
-    views = {name: view for name, (_, view) in tensors.check_memory(given).items()}
-    if len(views) < len(given):
+    if not all(map(tensors.has_bytes, given.values())):
         return "kernel: none yet; this tensor has no memory of its own to read"
+    views = {name: view for name, (_, view) in tensors.check_memory(given).items()}
     return _in_words(views, *checked, x.get_device())
 
 

@@ -276,7 +276,8 @@ def test_meta_and_fake_tensors(a):
 
 
 def test_other_devices_get_the_plain_expression(monkeypatch):
-    monkeypatch.setattr(routes.tensors, "has_kernels", lambda x: False)
+    for module in (routes, routes.tensors):
+        monkeypatch.setattr(module, "has_kernels", lambda x: False)
     x = torch.randn(3, 4)
     graph = make_fx(lambda x: gelu_mean(x, 1, True, approximate="tanh"))(x)
     assert "aten.gelu" in graph.code and "numba_gelu_sum" not in graph.code

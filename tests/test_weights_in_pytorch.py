@@ -201,7 +201,8 @@ def test_autocast_ignores_the_operands(device):
 
 
 def test_other_devices_get_a_plain_expression(monkeypatch):
-    monkeypatch.setattr(routes.tensors, "has_kernels", lambda x: False)
+    for module in (routes, routes.tensors):
+        monkeypatch.setattr(module, "has_kernels", lambda x: False)
     x, weight, bias = inputs("cpu")
     wanted = plain_mean(x, weight, bias)
     x[1:, 0] = torch.nan

@@ -1,4 +1,8 @@
-"""The checks of single arguments. torch.compile traces this file."""
+"""The checks of single arguments. torch.compile traces this file.
+
+A compiled call checks every global that was traced, and a module that is reached by two names takes
+much the longest. So traced code imports these functions, and not this module.
+"""
 
 import inspect
 import math
@@ -13,6 +17,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ..core.operands import FLOATS, ITEMSIZE
+from .torch_internals import constant_for_dynamo
 
 NAMES = {getattr(torch, name): name for name in ITEMSIZE}
 DTYPES = {name: dtype for dtype, name in NAMES.items() if name in FLOATS}
@@ -22,16 +27,16 @@ _MISREADS_DTYPES = torch.__version__ < "2.13"
 class Accepted(NamedTuple):
     """The dtypes that an argument may have."""
 
-    names: tuple[str, ...]
+    names: frozenset[str]
     in_words: str
 
 
-FLOAT = Accepted(tuple(FLOATS), "float16, bfloat16, float32 or float64")
-REAL = Accepted(tuple(ITEMSIZE), f"bool, an integer, {FLOAT.in_words}")
-INDEX = Accepted(("int32", "int64"), "int32 or int64")
+FLOAT = Accepted(frozenset(FLOATS), "float16, bfloat16, float32 or float64")
+REAL = Accepted(frozenset(ITEMSIZE), f"bool, an integer, {FLOAT.in_words}")
+INDEX = Accepted(frozenset(["int32", "int64"]), "int32 or int64")
 
 
-def dtype_name(dtype: Any, argument: str, accepted: Accepted = FLOAT) -> str:
+def dtype_name(dtype: Any, argument: str, accepted: Accepted) -> str:
     """A PyTorch or NumPy dtype by name."""
     if isinstance(dtype, torch.dtype):
         name = NAMES.get(dtype, "")
@@ -133,6 +138,7 @@ def as_text(empty: float, dtype: torch.dtype) -> tuple[str, str]:
     return str(empty), NAMES[dtype]
 
 
+@constant_for_dynamo  # an older one would take any compile for an export
 def exports_dtype_as_text() -> bool:
     """An older AOTInductor would hand our operator another dtype, and then misread its result."""
     return _MISREADS_DTYPES and torch.compiler.is_exporting()

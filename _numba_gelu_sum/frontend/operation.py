@@ -12,8 +12,7 @@ from torch import Tensor
 
 from ..core.operands import View
 from ..core.program import Backend, Program
-from . import arguments
-from .arguments import DTYPES, FLOAT, Accepted
+from .arguments import DTYPES, FLOAT, Accepted, check_dense, dtype_name, same_shape
 
 Tensors = Mapping[str, Tensor]
 Shape = tuple[int, ...]
@@ -55,7 +54,7 @@ class Call(NamedTuple):
 def unpack(question: tuple[Any, ...], arrays: tuple[Any, ...]) -> tuple[Call, dict[str, Any]]:
     """What `routes` is given."""
     operation, dtype, names = question[:3]
-    given = dict(zip(names, arrays))  # noqa: B905 (`strict` is slow to pass)
+    given = {name: arrays[k] for k, name in enumerate(names)}
     return Call(operation, operation.request(*question[3:]), dtype), given
 
 
@@ -63,13 +62,13 @@ def check_tensors(call: Call, tensors: Tensors) -> tuple[Call, Shape]:
     """The call in its normal form, and the shape of the forward pass's result."""
     x = tensors["x"]
     for name, tensor in tensors.items():
-        arguments.check_dense(tensor, name)
+        check_dense(tensor, name)
         if tensor.device != x.device and name == "incoming":
             raise ValueError(f"incoming must have x's present device, got {tensor.device}")
         if tensor.device != x.device:
             raise ValueError(f"{name} must be on {x.device}, as x is, got {tensor.device}")
         if name != "out":
-            arguments.dtype_name(tensor.dtype, name, call.operation.dtypes.get(name, FLOAT))
+            dtype_name(tensor.dtype, name, call.operation.dtypes.get(name, FLOAT))
     for name in call.of:
         if name == "incoming" or name not in tensors or not tensors[name].is_floating_point():
             raise ValueError(f"of must name a float input that is given, got {name!r}")
@@ -82,12 +81,12 @@ def check_tensors(call: Call, tensors: Tensors) -> tuple[Call, Shape]:
 
 def check_shapes(call: Call, arrays: Mapping[str, Any], dtype: Any) -> tuple[Call, Shape]:
     """The part of that which serves `View`s too."""
-    operation, dtype = call.operation, DTYPES[arguments.dtype_name(dtype, "dtype")]
+    operation, dtype = call.operation, DTYPES[dtype_name(dtype, "dtype", FLOAT)]
     shapes = {name: one.shape for name, one in arrays.items()}
     request, shape = operation.check(shapes, call.request)
     # `x.data` may have been replaced since the forward pass, so even autograd's calls are checked.
     for name in ("out", "incoming"):
-        if name in arrays and not arguments.same_shape(arrays[name].shape, shape):
+        if name in arrays and not same_shape(arrays[name].shape, shape):
             raise ValueError(f"{name} must have shape {shape}, got {tuple(arrays[name].shape)}")
     if "out" in arrays and DTYPES.get(arrays["out"].dtype, arrays["out"].dtype) != dtype:
         raise ValueError(f"out must have dtype {dtype}, got {arrays['out'].dtype}")

@@ -14,7 +14,7 @@ from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
 
 from . import tensors, torch_internals
-from .arguments import DTYPES
+from .arguments import DTYPES, checked_empty
 from .autograd import record
 from .operation import Call, Operation, Tensors, as_returned, check_tensors, unfused_results
 from .tensors import PLAIN
@@ -56,34 +56,37 @@ class Operator:
         self.operation, self.overload, self._results = operation, overload, results
         types_and_names = [parameter.split() for parameter in parameters.split(",")]
         self.names = [name for _, name in types_and_names]
-        self._is_tensor = [kind.startswith("Tensor") for kind, _ in types_and_names]
+        self._tensors, self._lists, self._floats = (  # their positions
+            [k for k, (kind, _) in enumerate(types_and_names) if kind.startswith(start)]
+            for start in ("Tensor", "int[]", "float")
+        )
         # A compiled graph can make a dual tensor that only a slow test reveals. The operator meets
         # one while that graph is traced, though, and until then `repeat` need not look.
         self.may_repeat = True
 
     def parse(self, args: Sequence[Any]) -> tuple[Call, dict[str, Any]]:
         """The call, not yet checked, and its tensors."""
-        given, options = {}, {}
-        for name, is_tensor, value in zip(self.names, self._is_tensor, args, strict=True):
-            if not is_tensor:
-                options[name] = value
-            elif value is not None:
-                given[name] = value
+        options = dict(zip(self.names, args, strict=True))
+        given = {self.names[k]: options.pop(self.names[k]) for k in self._tensors}
+        given = {name: tensor for name, tensor in given.items() if tensor is not None}
         dtype, of = options.pop("dtype", None), (options.pop("of", "x"), "x")[: self._results]
-        dtype = DTYPES.get(dtype, dtype)  # it may come as text
+        dtype = DTYPES.get(dtype, dtype)  # this and `empty` may come as text
+        if "empty" in options:
+            options["empty"] = checked_empty(float(options["empty"]))
         request = self.operation.request(**options)
         return Call(self.operation, request, dtype, of if "incoming" in given else ()), given
 
     def _split(self, args: Sequence[Any], direct: bool) -> tuple[Hashable, list[Tensor]]:
         """The question of a call's plan, and its tensors. This is quicker than `parse`."""
-        question, given = [self, direct], []
-        for is_tensor, value in zip(self._is_tensor, args):  # noqa: B905 (`strict` is slow)
-            if is_tensor and value is not None:
-                given.append(value)
-                value = True
-            elif isinstance(value, list):
-                value = tuple(value)
-            question.append(value if value == value else math.nan)  # only this NaN finds itself
+        question, given = [*args, self, direct], []
+        for k in self._tensors:
+            if args[k] is not None:
+                given.append(args[k])
+                question[k] = True
+        for k in self._lists:
+            question[k] = tuple(args[k]) if isinstance(args[k], list) else args[k]
+        for k in self._floats:
+            question[k] = args[k] if args[k] == args[k] else math.nan  # only this NaN finds itself
         return tuple(question), given
 
     @entry_point

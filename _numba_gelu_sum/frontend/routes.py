@@ -21,7 +21,7 @@ from . import operators, other_arrays, tensors, torch_internals
 from .autograd import record
 from .operation import Call, Tensors, check_tensors, unfused_results, unpack
 from .overlap import Overlap
-from .tensors import PLAIN, recall
+from .tensors import PLAIN, exporting_to_onnx, has_kernels, recall
 from .torch_internals import in_a_mode
 
 
@@ -75,7 +75,7 @@ def _through_pytorch(call: Call, arrays: Tensors) -> Tensor:
         _check_recording(arrays.values())
         inputs = {name: tensor for name, tensor in arrays.items() if name != "out"}
         return arrays["out"].copy_(_through_pytorch(call, inputs))
-    if not tensors.has_kernels(arrays["x"]) or tensors.exporting_to_onnx():
+    if not has_kernels(arrays["x"]) or exporting_to_onnx():
         return unfused_results(call, arrays, accurate=False)
     return call.operation.through_operator(arrays, call)
 

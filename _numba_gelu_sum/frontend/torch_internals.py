@@ -154,6 +154,12 @@ def never_traced(function: _Function) -> _Function:
     return cast(_Function, functools.wraps(function)(call))
 
 
+def constant_for_dynamo(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, likewise. Dynamo runs it in place of tracing it."""
+    cast(Any, function)._dynamo_marked_constant = True
+    return function
+
+
 def try_before_dispatch(operator: Any, attempt: Callable[[Any], Any]) -> None:
     """Have a call of our `operator` from Python return what `attempt` does, unless that is None."""
     dispatch = vars(operator).get("_op")

@@ -11,7 +11,18 @@ from torch.compiler import is_dynamo_compiling
 from ...core import passes, program
 from ...core.operands import View, result_shape
 from ...core.passes import Request
-from .. import arguments, unfused
+from .. import unfused
+from ..arguments import (
+    REAL,
+    as_text,
+    check_broadcasts,
+    checked_axes,
+    checked_form,
+    checked_keepdim,
+    exports_dtype_as_text,
+    integers,
+    may_hold,
+)
 from ..operation import Call, Operation, Shape, Tensors, as_returned, unpack
 from ..operators import define
 from ..routes import eager, traced
@@ -31,9 +42,9 @@ def reduce(
     bias: Any,
 ) -> Any:
     if type(dim) is not int:  # as a key, 1.0 would equal 1
-        dim = arguments.integers(dim)
+        dim = integers(dim)
     if type(keepdim) is not bool:
-        keepdim = arguments.checked_keepdim(keepdim)
+        keepdim = checked_keepdim(keepdim)
     names: Any = ("x",)
     arrays: Any = (x,)
     if out is not None:
@@ -50,11 +61,11 @@ def reduce(
 
 def _check(shapes: Mapping[str, Shape], request: Request) -> tuple[Request, Shape]:
     divisor, dim, keepdim, approximate, empty = request
-    form, dims = arguments.checked_form(approximate), arguments.checked_axes(dim, len(shapes["x"]))
+    form, dims = checked_form(approximate), checked_axes(dim, len(shapes["x"]))
     for name in ("weight", "bias"):
         if name in shapes:
-            arguments.check_broadcasts(shapes[name], shapes["x"], name)
-    request = Request(divisor, dims, keepdim, form, arguments.checked_empty(float(empty)))
+            check_broadcasts(shapes[name], shapes["x"], name)
+    request = Request(divisor, dims, keepdim, form, empty)
     return request, result_shape(shapes["x"], dims, keepdim)
 
 
@@ -78,8 +89,8 @@ def _through_operator(tensors: Tensors, call: Call) -> Any:
     if of:
         operator = weighted_backward if len(of) == 1 else weighted_backward_pair
         return operator(tensors["incoming"], x, *options, *others, of[0])
-    if empty == empty or arguments.exports_dtype_as_text():
-        text = arguments.as_text(empty, call.dtype)
+    if empty == empty or exports_dtype_as_text():
+        text = as_text(empty, call.dtype)
         if dense:
             return with_text(x, *options, *text)
         return weighted_with_text(x, *options, *others, *text)
@@ -136,7 +147,7 @@ def _unfused_gradient(tensors: Tensors, request: Request, of: str) -> Tensor:
         terms = unfused.slope(z, request.approximate) * share
 
     shape = _with_rank(tensors[of], z.dim()).shape
-    shared = [d for d, size in enumerate(shape) if not arguments.may_hold(size != 1)]
+    shared = [d for d, size in enumerate(shape) if not may_hold(size != 1)]
     return unfused.add_up(terms, tuple(shared), True, True).reshape(tensors[of].shape)
 
 
@@ -176,7 +187,7 @@ def _sharded(rank: int, request: Request) -> dict[int, int | None]:
 
 REDUCE = Operation(
     request=Request,
-    dtypes={"weight": arguments.REAL},
+    dtypes={"weight": REAL},
     check=_check,
     program=_program,
     through_operator=_through_operator,

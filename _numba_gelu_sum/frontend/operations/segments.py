@@ -13,7 +13,16 @@ from ...core import segments
 from ...core.operands import View
 from ...core.program import Backend, Program
 from ...core.segments import SegmentRequest
-from .. import arguments, torch_internals, unfused
+from .. import torch_internals, unfused
+from ..arguments import (
+    INDEX,
+    as_text,
+    checked_axes,
+    checked_form,
+    exports_dtype_as_text,
+    flag,
+    may_hold,
+)
 from ..operation import Call, Operation, Shape, Tensors
 from ..operators import define
 from ..routes import eager, traced
@@ -24,7 +33,7 @@ from ..unfused import BLOCK
 def reduce(
     x: Any, offsets: Any, mean: bool, approximate: Any, check: Any, empty: float, dtype: Any
 ) -> Any:
-    check = check if type(check) is bool else arguments.flag(check, "check")
+    check = check if type(check) is bool else flag(check, "check")
     question = SEGMENTS, dtype, ("x", "offsets"), mean, approximate, check, empty
     return (traced if is_dynamo_compiling() else eager)(question, (x, offsets))
 
@@ -41,7 +50,7 @@ def over_ragged_axis(dense: Call, arrays: Tensors) -> Tensor:
             "pass the padded tensor itself, with a mask as its weight"
         )
     ragged = torch_internals.ragged_axis(x)
-    if arguments.checked_axes(dim, x.dim()) != (ragged,):
+    if checked_axes(dim, x.dim()) != (ragged,):
         raise TypeError(f"x is jagged, so dim must be its ragged axis, {ragged}, got {dim!r}")
     rows, empty = x.values().movedim(ragged - 1, 0), empty if mean else 0.0
     result = reduce(rows, x.offsets(), mean, approximate, False, empty, dense.dtype)
@@ -52,9 +61,9 @@ def _check(shapes: Mapping[str, Shape], request: SegmentRequest) -> tuple[Segmen
     x, offsets, (mean, approximate, check, empty) = shapes["x"], shapes["offsets"], request
     if len(x) == 0:
         raise ValueError("x must have an axis of rows, got a 0-d array")
-    if len(offsets) != 1 or not arguments.may_hold(offsets[0] != 0):
+    if len(offsets) != 1 or not may_hold(offsets[0] != 0):
         raise ValueError(f"offsets must be 1-d, with at least one entry, got {tuple(offsets)}")
-    form, empty = arguments.checked_form(approximate), arguments.checked_empty(float(empty))
+    form = checked_form(approximate)
     return SegmentRequest(mean, form, check, empty), (offsets[0] - 1, *x[1:])
 
 
@@ -67,9 +76,9 @@ def _through_operator(tensors: Tensors, call: Call) -> Tensor:
     shared = tensors["x"], tensors["offsets"], mean, form
     if call.of:
         return gelu_segment_reduce_backward(tensors["incoming"], *shared)
-    if -math.inf < empty < math.inf and not arguments.exports_dtype_as_text():
+    if -math.inf < empty < math.inf and not exports_dtype_as_text():
         return gelu_segment_reduce(*shared, check, empty, call.dtype)
-    return with_text(*shared, check, *arguments.as_text(empty, call.dtype))
+    return with_text(*shared, check, *as_text(empty, call.dtype))
 
 
 def _unfused(tensors: Tensors, request: SegmentRequest, accurate: bool) -> Tensor:
@@ -143,7 +152,7 @@ def _batched(tensors: Tensors, call: Call, varying: Container[str]) -> tuple[Ten
 
 SEGMENTS = Operation(
     request=SegmentRequest,
-    dtypes={"offsets": arguments.INDEX},
+    dtypes={"offsets": INDEX},
     check=_check,
     program=_program,
     through_operator=_through_operator,
