@@ -43,7 +43,7 @@ def compile_for(capability):
     cubin, ptx, fetch = compiler.cubin, compiler.ptx, compiler.disk_cache.fetch
     older = {
         "ptx": lambda launch, _, plain: ptx(launch, capability, plain),
-        "disk_cache": mock.Mock(fetch=lambda key, build: fetch((key, capability), build)),
+        "disk_cache": mock.Mock(fetch=lambda key, *rest: fetch((key, capability), *rest)),
     }
     compiler.cubin = mock.patch.multiple(compiler, **older)(cubin)
 

@@ -1,13 +1,20 @@
 """The disk cache never serves wrong code, and its faults never reach the caller."""
 
 import errno
+import hashlib
+import os
+import signal
+import subprocess
+import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 from cases import cpu_variant
+from conftest import ROOT
 
-from _numba_gelu_sum.core import disk_cache
+from _numba_gelu_sum.core import disk_cache, fingerprints
 from _numba_gelu_sum.cpu import compiler, processor
 
 CALL = """
@@ -24,12 +31,15 @@ def folder(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
-def test_processes_race_to_fill_it_and_the_next_compiles_nothing(python, folder, device):
+def test_processes_that_start_together_share_the_compiling(python, folder, device, tmp_path):
+    log = tmp_path / "log"
+    logged = f"\n    import logging; logging.basicConfig(filename={str(log)!r}, level='INFO')"
     with ThreadPoolExecutor(3) as pool:
-        scripts = [CALL.format(device) + "\n" * n for n in range(3)]
+        scripts = [logged + CALL.format(device) + "\n" * n for n in range(3)]
         assert {printed.split()[0] for printed in pool.map(python, scripts)} == {"16.0"}
-    entry, *others = folder.iterdir()
-    assert len(others) == (2 if device == "cpu" else 0)  # a CPU kernel has two loops
+    entries = [*folder.iterdir()]
+    assert log.read_text().count("INFO:numba_gelu_sum:compiled") == len(entries) > 0
+    entry = entries[0]
     assert python(CALL.format(device)) == "16.0 False"
     entry.write_bytes(entry.read_bytes()[:-100])
     assert python(CALL.format(device)) == "16.0 True"
@@ -60,25 +70,24 @@ def test_an_entry_under_another_name_is_not_served(folder):
 @pytest.mark.parametrize("change", [("_SOURCES", "edited"), ("_toolchain", lambda: "upgraded")])
 def test_a_change_of_source_or_versions_misses(folder, monkeypatch, change):
     disk_cache.fetch("key", lambda: b"old")
-    monkeypatch.setattr(disk_cache, *change)
+    monkeypatch.setattr(fingerprints, *change)
     assert disk_cache.fetch("key", lambda: b"new") == b"new"
 
 
 @pytest.mark.parametrize("name", ["blocks.py", "numba_gelu_sum.py"])
 def test_an_edit_to_any_source_file_is_seen(monkeypatch, name):
-    before, read = disk_cache._hash_sources(), Path.read_bytes
+    before, read = fingerprints._hash_sources(), Path.read_bytes
     monkeypatch.setattr(Path, "read_bytes", lambda p: read(p) + b"#" * (p.name == name))
-    assert disk_cache._hash_sources() != before
+    assert fingerprints._hash_sources() != before
 
 
-def test_the_processor_is_part_of_the_key(monkeypatch):
-    keys = []
-    fetch = disk_cache.fetch
-    monkeypatch.setattr(
-        disk_cache, "fetch", lambda key, build: keys.append(key) or fetch(key, build)
-    )
-    compiler._link(cpu_variant("reduce", "float32"))
-    assert repr(processor.host()) in repr(keys)
+def test_another_processor_misses(folder, monkeypatch):
+    variant, (triple, _, features) = cpu_variant("reduce", "float32"), processor.host()
+    monkeypatch.setattr(compiler, "object_file", lambda variant: b"for this one")
+    compiler._cached_object_file(variant)
+    monkeypatch.setattr(processor, "host", lambda: (triple, "another", features))
+    monkeypatch.setattr(compiler, "object_file", lambda variant: b"for another")
+    assert compiler._cached_object_file(variant) == b"for another"
 
 
 def test_a_full_disk_leaves_nothing_behind(folder, monkeypatch):
@@ -109,3 +118,82 @@ def test_numbas_settings_are_part_of_the_key_however_they_are_made(folder, monke
         patch.chdir(tmp_path)
         assert served(b"from a file") == b"from a file"
     assert served(b"rebuilt") == b"usual"
+
+
+@pytest.fixture
+def builder(folder):
+    """Another process, in the middle of building "key"."""
+    script = "from _numba_gelu_sum.core.disk_cache import fetch; fetch('key', lambda: input('.'))"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script], cwd=ROOT, **pipes) as process:
+        assert process.stdout.read(1) == b"."
+        yield process
+        process.kill()
+
+
+def test_a_builder_that_dies_blocks_nobody(builder, folder, monkeypatch):
+    monkeypatch.setattr(disk_cache, "_PATIENCE", 3600)
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(disk_cache.fetch, "key", lambda: b"ours")
+        with pytest.raises(TimeoutError):
+            waiting.result(0.3)
+        builder.kill()
+        assert waiting.result(60) == b"ours"
+    assert len([*folder.iterdir()]) == 1
+
+
+def test_a_builder_that_is_suspended_is_not_awaited_for_ever(builder, monkeypatch):
+    builder.send_signal(signal.SIGSTOP)
+    monkeypatch.setattr(disk_cache, "_PATIENCE", 0.2)
+    assert disk_cache.fetch("key", lambda: b"ours") == b"ours"
+
+
+def test_a_build_that_fails_leaves_nothing_behind(folder):
+    with pytest.raises(ZeroDivisionError):
+        disk_cache.fetch("key", lambda: 1 / 0)
+    assert not [*folder.iterdir()]
+
+
+def age(folder, days):
+    then = time.time() - days * 24 * 60 * 60
+    for path in folder.iterdir():
+        os.utime(path, (then, then), follow_symlinks=False)
+
+
+def as_release(release, monkeypatch, key, code=b"new"):
+    """As in a new process, which looks for old entries when it first builds."""
+    monkeypatch.setattr(fingerprints, "_SOURCES", release)
+    disk_cache._remove_unused.cache_clear()
+    return disk_cache.fetch(key, lambda: code)
+
+
+@pytest.mark.parametrize(("days", "unused"), [(29, b"old"), (31, b"new")])
+def test_only_long_unused_entries_of_other_releases_go(folder, monkeypatch, days, unused):
+    for release, key in [("1", "used"), ("1", "unused"), ("2", "unused")]:
+        as_release(release, monkeypatch, key, b"old")
+    age(folder, days)
+    as_release("1", monkeypatch, "used")
+    as_release("2", monkeypatch, "another")
+    assert as_release("2", monkeypatch, "unused") == b"old"
+    assert as_release("1", monkeypatch, "used") == b"old"
+    assert as_release("1", monkeypatch, "unused") == unused
+
+
+def test_of_old_files_only_ours_go(folder, monkeypatch):
+    as_release("1", monkeypatch, "key")
+    (entry,) = folder.iterdir()
+    for suffix in (".lock", f".{'0' * 32}"):  # what a killed process leaves
+        entry.with_suffix(suffix).touch()
+    bare = "a" * 64  # an entry as release 0.2 wrote it
+    (folder / bare).write_bytes(hashlib.sha256(bare.encode() + b"code").digest() + b"code")
+    ours = set(folder.iterdir())
+    for name in ("notes.txt", "b" * 64, f"{entry.name}.backup", "gelu-sum-results"):
+        (folder / name).write_bytes(b"somebody else's" * 9)
+    (folder / ("c" * 64)).mkdir()
+    (folder / ("c" * 64) / entry.name).touch()
+    (folder / f"gelu-sum-{'d' * 16}-{'d' * 48}").symlink_to(folder / "notes.txt")
+    foreign = set(folder.rglob("*")) - ours
+    age(folder, 400)
+    as_release("2", monkeypatch, "key")
+    left = set(folder.rglob("*"))
+    assert foreign < left and not ours & left

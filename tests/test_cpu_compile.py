@@ -6,16 +6,21 @@ import re
 import numpy as np
 import pytest
 import torch
-from cases import backward_job, cpu_variant
+from cases import cpu_variant, thorough
 
+from _numba_gelu_sum.core.jobs import bare_sum
 from _numba_gelu_sum.core.operands import Role
-from _numba_gelu_sum.cpu import arithmetic, compiler, plan, processor
+from _numba_gelu_sum.cpu import arithmetic, compiler, processor
+from _numba_gelu_sum.cpu.launches import Variant
 from _numba_gelu_sum.frontend import plans
 from numba_gelu_sum import gelu_sum
 
 
-def test_a_kernel_needs_nothing_of_numba():
-    module = compiler.standalone_module(plan.plan(backward_job("float32"))[0].kernel)
+@pytest.mark.parametrize(
+    "kernel", ["reduce", "fold", "elementwise", "segments", "seams", "segments backward"]
+)
+def test_a_kernel_needs_nothing_of_numba(kernel):
+    module = compiler.optimised_module(Variant(kernel, bare_sum("float32")))
     assert all(f.name.startswith("llvm.") for f in module.functions if f.is_declaration)
 
 
@@ -26,7 +31,7 @@ def test_a_loop_computes_in_whole_registers_alone(weight, kernel, features, lane
     triple, name, _ = processor.target()
     monkeypatch.setattr(processor, "target", lambda: (triple, name, features))
     dense = cpu_variant(kernel, "bfloat16")
-    module = compiler.standalone_module(dense._replace(operands=dense.operands + weight))
+    module = compiler.optimised_module(dense._replace(operands=dense.operands + weight))
     assert "llvm.masked" not in str(module)  # gathers, which a branch on the weight would bring
     assert all(f.name.startswith("llvm.") for f in module.functions if f.is_declaration)
     widths = set(re.findall(r"(?:fmul|call) (<.*?>|float) ", str(module)))
@@ -34,10 +39,12 @@ def test_a_loop_computes_in_whole_registers_alone(weight, kernel, features, lane
 
 
 @pytest.mark.parametrize("kernel", ["reduce", "backward"])
-def test_a_loop_prefetches(kernel):
-    assert "call void @llvm.prefetch" in str(
-        compiler.standalone_module(cpu_variant(kernel, "float32"))
-    )
+def test_a_loop_prefetches_and_aligns_its_stack(kernel):
+    """Unaligned spills make it half as slow again with AVX2."""
+    text = str(compiler.optimised_module(cpu_variant(kernel, "float32")))
+    (attributes,) = re.findall(r"define .* (#\d+)", text)
+    assert "call void @llvm.prefetch" in text
+    assert re.search(f"attributes {attributes} = .*alignstack=64", text)
 
 
 def test_float16_without_the_instruction_that_converts_it(monkeypatch):
@@ -64,8 +71,8 @@ def compiled_afresh(load, monkeypatch):
     def load_afresh(variant):
         if not variant.operands:
             return load(variant)
-        owners.append(compiler._compile(variant))
-        return owners[-1].address
+        owners.append(compiler.link(compiler.object_file(variant)))
+        return owners[-1][0]
 
     owners = []
     monkeypatch.setattr(loops, "_arithmetic", arithmetic.CpuArithmetic)
@@ -79,8 +86,30 @@ def test_a_generic_processor_gets_no_later_instruction(python):
         from cases import cpu_variant
         from _numba_gelu_sum.cpu import compiler, processor
 
-        module = compiler.standalone_module(cpu_variant("reduce", "float16"))
+        module = compiler.optimised_module(cpu_variant("reduce", "float16"))
         assembly = processor.machine(*processor.target()).emit_assembly(module)
         print("mulps" in assembly, re.findall(r"%[yz]mm|vfmadd|vcvtph|__extendhf", assembly))
     """
     assert python(script, NUMBA_CPU_NAME="generic") == "True []"
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"NUMBA_OPT": "0", "NUMBA_DEBUGINFO": "1", "NUMBA_BOUNDSCHECK": "1"},
+        thorough({"NUMBA_DEBUG_JIT": "1"}),
+        thorough({"NUMBA_DEBUG_NRT": "1"}),
+    ],
+    ids=" ".join,
+)
+def test_kernels_built_under_debugging_settings_run_without_numba(python, tmp_path, settings):
+    script = """
+        import sys, torch
+        from numba_gelu_sum import gelu_sum
+
+        result = gelu_sum(torch.full((2, 3), 8.0), 1).tolist()
+        sys.stdout.write(f"\\n= {result} {'numba' in sys.modules}\\n")
+    """
+    for compiles in (True, False):
+        printed = python(script, NUMBA_GELU_SUM_CACHE_DIR=str(tmp_path), **settings)
+        assert f"= [24.0, 24.0] {compiles}" in printed

@@ -156,10 +156,10 @@ def test_without_sources_or_metadata_the_cache_still_follows_the_code(python, tm
                 raise metadata.PackageNotFoundError(name)
 
             sys.path.insert(0, "{folder}")
-            from _numba_gelu_sum.core import disk_cache
+            from _numba_gelu_sum.core import fingerprints
 
             metadata.version = missing
-            print(disk_cache._SOURCES, disk_cache._toolchain())
+            print(fingerprints.of_installation(), fingerprints.version_of("numpy"))
         """
         return python(script)
 

@@ -118,3 +118,22 @@ def test_no_first_call_imports_a_module_where_a_fork_could_strike(python):
         print(exposed)
     """
     assert python(script) == "[]"
+
+
+def test_a_fork_in_the_middle_of_another_threads_build(python, tmp_path):
+    script = """
+        import threading, time
+        from _numba_gelu_sum.core import disk_cache, process
+
+        building = threading.Event()
+        fetch = process.undisturbed()(disk_cache.fetch)
+
+        def build():
+            building.set(), time.sleep(0.3)
+            return b"parent's"
+
+        threading.Thread(target=fetch, args=["key", build]).start()
+        assert building.wait(120)
+        in_a_child(lambda: (fetch("key", bytes) + fetch("other", lambda: b" own")).decode())
+    """
+    assert python(IN_A_CHILD + script, NUMBA_GELU_SUM_CACHE_DIR=str(tmp_path)) == "parent's own"

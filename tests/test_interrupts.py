@@ -1,5 +1,6 @@
 """Ctrl-C, or any other signal whose handler raises, leaves memory and the library whole."""
 
+import gc
 import signal
 
 import pytest
@@ -108,3 +109,14 @@ def test_a_first_call_leaves_the_systems_handlers_and_their_flags(python, tmp_pa
         print("most recent call" in dump.read(), restarts_system_calls(), len(handled))
     """
     assert python(script) == "True True 2"
+
+
+@pytest.mark.parametrize("collecting", [True, False])
+def test_the_garbage_collector_is_left_as_found(collecting):
+    (gc.enable if collecting else gc.disable)()
+    try:
+        with pytest.raises(TimeoutError), undisturbed(), undisturbed():
+            raise TimeoutError
+        assert gc.isenabled() == collecting
+    finally:
+        gc.enable()

@@ -3,58 +3,41 @@
 import contextlib
 import functools
 import hashlib
-import importlib.util
-import marshal
 import os
-import pkgutil
 import re
-import sys
+import stat
+import time
 import uuid
-import warnings
 from collections.abc import Callable, Iterator
-from importlib import metadata
 from pathlib import Path
-from typing import Any, cast
+
+from . import fingerprints, notices
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
-_NO_EFFECT_ON_CODE = re.compile("CACHE|THREAD|WARNINGS|CUDA_DEFAULT")  # among Numba's settings
+_PATIENCE = 30  # seconds for another process's compile, after which it may have been suspended
+_KEPT_UNUSED = 30 * 24 * 60 * 60  # seconds, for the entries of another installation
+_OURS = re.compile(r"gelu-sum-(?P<installation>[0-9a-f]{16})-[0-9a-f]{48}(\.lock|\.[0-9a-f]{32})?")
+# Release 0.2 gave an entry a bare hash for a name, as other programs do. Its checksum marks it.
+_PERHAPS_OURS, _LARGEST_ENTRY = re.compile("[0-9a-f]{64}"), 16 << 20
 
 
-def fetch(key: object, build: Callable[[], bytes]) -> bytes:
+def fetch(key: object, build: Callable[[], bytes], label: str = "a kernel") -> bytes:
     """What `build` returns. `repr(key)` must name the kernel and the hardware."""
-    name = hashlib.sha256(repr((_SOURCES, _toolchain(), _settings(), key)).encode()).hexdigest()
-    path = _folder() / name
-    with contextlib.suppress(OSError):
-        entry = path.read_bytes()
-        if entry[:_DIGEST_BYTES] == _checksum(name, entry[_DIGEST_BYTES:]):
-            return entry[_DIGEST_BYTES:]
-    code = build()
-    _store(path, _checksum(name, code) + code)
-    return code
-
-
-def version_of(package: str) -> str:
-    """From its metadata, which is quicker than importing it. A frozen application may have none."""
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return importlib.import_module(package.replace("-", "_")).__version__
-
-
-def _checksum(name: str, code: bytes) -> bytes:
-    return hashlib.sha256(name.encode() + code).digest()
-
-
-def _store(path: Path, entry: bytes) -> None:
-    # The rename is atomic, so a reader sees a whole entry or none.
-    draft = path.with_suffix(f".{uuid.uuid4().hex}")
-    try:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        draft.write_bytes(entry)
-        draft.replace(path)
-    except OSError:
+    folder, installation = _folder(), fingerprints.of_installation()
+    path = folder / f"gelu-sum-{installation}-{fingerprints.of_kernel(key)}"
+    if (code := _read(path)) is None:
         with contextlib.suppress(OSError):
-            draft.unlink()
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        notices.announce(folder)
+        _remove_unused(folder, installation)
+        with _taking_turns(path):
+            if (code := _read(path)) is None:
+                with notices.timed(label):
+                    code = build()
+                _store(path, code)
+    with contextlib.suppress(OSError):
+        os.utime(path)  # so that other installations see it in use
+    return code
 
 
 def _folder() -> Path:
@@ -64,53 +47,72 @@ def _folder() -> Path:
     return Path(base or os.path.expanduser("~/.cache"), "numba_gelu_sum")
 
 
-@functools.cache
-def _toolchain() -> tuple[object, ...]:
-    return sys.version, [version_of(name) for name in ("numba", "llvmlite", "numpy")]
+def _checksum(name: str, code: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + code).digest()
 
 
-def _settings() -> tuple[object, ...]:
-    """All that decides Numba's settings, found without importing it, which is slow."""
-    variables = {k: v for k, v in os.environ.items() if k.startswith("NUMBA_") and "CACHE" not in k}
-    file = None
+def _read(path: Path) -> bytes | None:
+    """None if the entry is missing or damaged."""
+    try:
+        entry = path.read_bytes()
+    except OSError:
+        return None
+    checksum, code = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
+    return code if checksum == _checksum(path.name, code) else None
+
+
+def _store(path: Path, code: bytes) -> None:
+    # The rename is atomic, so a reader sees a whole entry or none.
+    draft = path.with_suffix(f".{uuid.uuid4().hex}")
+    try:
+        draft.write_bytes(_checksum(path.name, code) + code)
+        draft.replace(path)
+    except OSError:
+        _remove(draft)
+
+
+@contextlib.contextmanager
+def _taking_turns(path: Path) -> Iterator[None]:
+    """The system frees a dead process's lock. To go on without one only wastes a compile.
+
+    The filelock package will not do: its hook for forks can deadlock with that of `process`.
+    """
+    lock, deadline = path.with_suffix(".lock"), time.monotonic() + _PATIENCE
+    with contextlib.ExitStack() as afterwards:
+        with contextlib.suppress(ImportError, OSError):  # Windows; a folder that takes no locks
+            import fcntl
+
+            file = afterwards.enter_context(lock.open("ab"))
+            afterwards.callback(_remove, lock)
+            while time.monotonic() < deadline:
+                with contextlib.suppress(BlockingIOError):
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                time.sleep(0.02)
+        yield
+
+
+def _remove(path: Path) -> None:
     with contextlib.suppress(OSError):
-        file = Path(".numba_config.yaml").read_bytes(), bool(importlib.util.find_spec("yaml"))
-    return sorted(variables.items()), file, _changed_settings()
+        path.unlink()
 
 
-def _changed_settings() -> dict[str, str]:
-    """Those that a program assigned, or that Numba read before the environment changed."""
-    if (config := sys.modules.get("numba.core.config")) is None:
-        return {}
-    with warnings.catch_warnings(action="ignore"):  # Numba has given them once
-        fresh: dict[str, Any] = {"__name__": config.__name__}
-        exec(cast(Any, config.__loader__).get_code(config.__name__), fresh)
-    names = [name for name in fresh if name.isupper() and not _NO_EFFECT_ON_CODE.search(name)]
-    current = {name: repr(getattr(config, name, None)) for name in names}
-    return {name: value for name, value in current.items() if value != repr(fresh[name])}
+@functools.cache
+def _remove_unused(folder: Path, installation: str) -> None:
+    """What other installations left, and have long not used."""
+    with contextlib.suppress(OSError):
+        for path in folder.iterdir():
+            with contextlib.suppress(OSError):  # another process may be doing the same
+                if _is_obsolete(path, installation):
+                    path.unlink()
 
 
-def _hash_sources() -> str:
-    # The plain kernel is in the public module, which lies beside this package.
-    package = Path(__file__).parents[1]
-    if Path(__file__).with_suffix(".py").exists():
-        paths = [*sorted(package.rglob("*.py")), *package.parent.glob("numba_gelu_sum.py")]
-        return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
-    try:  # a frozen application, or an archive
-        specs = map(importlib.util.find_spec, ("_numba_gelu_sum", "numba_gelu_sum"))
-        code = [module for spec in specs for module in _bytecode(spec)]
-    except (AttributeError, ImportError, ValueError):
-        code = []
-    # Where the modules cannot be listed a change cannot be seen, so nothing is reused.
-    return hashlib.sha256(b"".join(code)).hexdigest() if len(code) > 2 else uuid.uuid4().hex
-
-
-def _bytecode(spec: Any) -> Iterator[bytes]:
-    """Of a module and all below it, without importing them."""
-    # Marshal's version 2 writes the same bytes whatever else refers to a constant.
-    yield marshal.dumps(spec.loader.get_code(spec.name), 2)
-    for module in pkgutil.iter_modules(spec.submodule_search_locations or [], f"{spec.name}."):
-        yield from _bytecode(module.module_finder.find_spec(module.name, None))
-
-
-_SOURCES = _hash_sources()
+def _is_obsolete(path: Path, installation: str) -> bool:
+    status, ours = path.lstat(), _OURS.fullmatch(path.name)
+    if not stat.S_ISREG(status.st_mode) or time.time() - status.st_mtime < _KEPT_UNUSED:
+        return False
+    if ours:
+        return ours["installation"] != installation
+    unread = time.time() - status.st_atime >= _KEPT_UNUSED  # that release left no other sign of use
+    plausible = _PERHAPS_OURS.fullmatch(path.name) and status.st_size <= _LARGEST_ENTRY
+    return bool(unread and plausible) and _read(path) is not None

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import gc
 import multiprocessing
 import os
 import signal
@@ -36,6 +37,9 @@ def undisturbed() -> Iterator[None]:
                 if callable(handler := signal.getsignal(number)):
                     _set_handler(number, functools.partial(postpone, handler))
                     afterwards.callback(_set_handler, number, handler)
+        if gc.isenabled():  # a compile makes so many objects that it would search the whole heap
+            gc.disable()
+            afterwards.callback(gc.enable)
         yield
 
 

@@ -8,12 +8,15 @@ from numba import types
 
 from ..numerics.arithmetic import Arithmetic, bitcast
 from ..numerics.lowering import Function, emits
-from . import processor
+from . import jit, processor
 
 _EXP2_DEGREE = {"float32": 5, "float16": 4, "bfloat16": 4}
 
 
 class CpuArithmetic(Arithmetic):
+    def jit(self, function: Function) -> Function:
+        return jit.inlined(function)
+
     def emit_multiply_add(self, builder: Any, a: Any, b: Any, c: Any) -> Any:
         kind = ir.FunctionType(a.type, [a.type] * 3)
         function = builder.module.declare_intrinsic("llvm.fmuladd", [a.type], kind)

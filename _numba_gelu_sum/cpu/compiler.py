@@ -17,44 +17,17 @@ def load(variant: Variant) -> int:
     if variant not in _loaded:
         with process.undisturbed():
             if variant not in _loaded:
-                _loaded[variant] = _link(variant)
+                _loaded[variant] = link(_cached_object_file(variant))
     return _loaded[variant][0]
 
 
-def standalone_module(variant: Variant) -> Any:
-    """The kernel's LLVM module, without the wrapper's error path, which calls into Numba."""
-    compiled = _compile(variant)
-    module = llvm.parse_assembly(compiled.inspect_llvm())
-    module.get_function(compiled.native_name).name = _ENTRY
-    for function in module.functions:
-        if not function.is_declaration and function.name != _ENTRY:
-            function.linkage = "internal"
-    _drop_dead_code(module)
-    return module
+def _cached_object_file(variant: Variant) -> bytes:
+    label = f"the CPU's {variant.kernel} kernel for {variant.terms.dtype}"
+    return disk_cache.fetch((variant, processor.host()), lambda: object_file(variant), label)
 
 
-def _drop_dead_code(module: Any) -> None:
-    passes = llvm.create_new_module_pass_manager()
-    if hasattr(passes, "add_ipsccp_pass"):
-        passes.add_ipsccp_pass()
-        passes.add_simplify_cfg_pass()
-        passes.add_global_dead_code_eliminate_pass()
-        tuning = llvm.create_pipeline_tuning_options()
-        passes.run(module, llvm.create_pass_builder(processor.machine(*processor.target()), tuning))
-    else:  # before llvmlite 0.45, only LLVM's older manager has these
-        passes = llvm.create_module_pass_manager()
-        passes.add_ipsccp_pass()
-        passes.add_cfg_simplification_pass()
-        passes.add_global_dce_pass()
-        passes.run(module)
-
-
-def _link(variant: Variant) -> tuple[int, object]:
+def link(code: bytes) -> tuple[int, object]:
     """The kernel's address, and the owner of the memory there."""
-    code = disk_cache.fetch((variant, processor.host()), lambda: _object_file(variant))
-    if not code:
-        compiled = _compile(variant)
-        return compiled.address, compiled
     machine = processor.machine(*processor.host())
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
@@ -62,29 +35,29 @@ def _link(variant: Variant) -> tuple[int, object]:
     return engine.get_function_address(_ENTRY), (engine, code)
 
 
-def _object_file(variant: Variant) -> bytes:
-    """Empty if the kernel cannot run without Numba, as under some of its debugging settings."""
-    module = standalone_module(variant)
-    if any(f.is_declaration and not f.name.startswith("llvm.") for f in module.functions):
-        return b""
-    return bytes(processor.machine(*processor.target()).emit_object(module))
+def object_file(variant: Variant) -> bytes:
+    return bytes(processor.machine(*processor.target()).emit_object(optimised_module(variant)))
 
 
-def _compile(variant: Variant) -> Any:
+def optimised_module(variant: Variant) -> Any:
     import numba
-    from numba import types
 
     if numba.config.DISABLE_JIT:
         raise RuntimeError("numba_gelu_sum cannot compile its kernels: unset NUMBA_DISABLE_JIT")
-    from ..numerics.arithmetic import CPU_OPTIONS
-    from . import kernels, loops, segment_kernels
+    from . import jit, kernels, loops, segment_kernels, sums
 
     function = {
         "loop": loops.add if variant.terms.summed else loops.write,
+        "fold": sums.fold,
         "reduce": kernels.reduce,
         "elementwise": kernels.elementwise,
         "segments": segment_kernels.forward,
         "seams": segment_kernels.seams,
         "segments backward": segment_kernels.backward,
     }[variant.kernel](variant)
-    return numba.cfunc(types.void(*[types.int64] * 3), **CPU_OPTIONS)(function)
+    module = jit.module_of(function, _ENTRY)
+    tuning = llvm.create_pipeline_tuning_options(speed_level=3)
+    tuning.loop_vectorization, tuning.slp_vectorization = True, False
+    builder = llvm.create_pass_builder(processor.machine(*processor.target()), tuning)
+    builder.getModulePassManager().run(module, builder)
+    return module

@@ -7,17 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..numerics.lowering import Function
 from . import vectors
-from .intrinsics import (
-    PAIR_BYTES,
-    as_written,
-    not_inlined,
-    on_integers,
-    pairs_at,
-    pointer_to,
-    stack_memory,
-)
+from .intrinsics import PAIR_BYTES, as_written, not_inlined, pairs_at, pointer_to, stack_memory
+from .jit import on_integers
 from .vectors import store
 
 _VECTOR = 32  # bytes
@@ -121,22 +113,16 @@ def scatter(
         buffer, length, line, column = buffer + run * size, length - run, line + 1, 0
 
 
-def filler() -> Function:
-    """fill(target, bits, length, size) sets adjacent elements to the one repeated in 64 `bits`.
-
-    Only segments need it, so it is compiled on request and not at import.
-    """
-
-    def fill(target: Any, bits: Any, length: Any, size: Any) -> None:
-        source = stack_memory(8)
-        _at8(source)[0], last = bits, length * size - _VECTOR
-        if last < 0:
-            _copy_each(target, size, source, 0, length, size)
-            return
-        same = _repeat8(source)
-        for done in range(0, last, _VECTOR):
-            store(target + done, same)
-        store(target + last, same)
-        not_inlined()  # or the caller's stack would grow with each call
-
-    return on_integers(fill)
+@on_integers
+def fill(target: Any, bits: Any, length: Any, size: Any) -> None:
+    """Set adjacent elements to the one that is repeated in 64 `bits`."""
+    source = stack_memory(8)
+    _at8(source)[0], last = bits, length * size - _VECTOR
+    if last < 0:
+        _copy_each(target, size, source, 0, length, size)
+        return
+    same = _repeat8(source)
+    for done in range(0, last, _VECTOR):
+        store(target + done, same)
+    store(target + last, same)
+    not_inlined()  # or the caller's stack would grow with each call

@@ -1,26 +1,14 @@
 """Raw memory, and a say in inlining: what the CPU kernels need and Numba's language lacks."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numba
 from llvmlite import ir
 from numba import types
 
-from ..numerics.arithmetic import CPU_OPTIONS
 from ..numerics.lowering import Function, emits, llvm_type
 
 _CACHE_LINE = 64  # bytes
-
-
-def as_pointer(builder: Any, address: Any, kind: Any) -> Any:
-    """The LLVM pointer of this type at an integer address.
-
-    Numba inlines a function after LLVM has prepared it for machine code, which may have turned
-    `base + offset` into a pointer at `offset`. Were that 0, LLVM would drop the code as invalid.
-    """
-    set.add(builder.function.attributes, "null_pointer_is_valid")  # llvmlite does not list it
-    return builder.inttoptr(address, kind)
 
 
 def pointer_to(element: Any) -> Function:
@@ -35,7 +23,7 @@ def record_at(record: Any) -> Function:
 
 def _from_address(result: Any) -> Function:
     typed = emits(lambda address: result(types.int64))
-    return typed(lambda builder, address: as_pointer(builder, address, llvm_type(result)))
+    return typed(lambda builder, address: builder.inttoptr(address, llvm_type(result)))
 
 
 PAIR_BYTES = 16
@@ -55,8 +43,20 @@ def stack_memory(builder: Any, size: Any) -> Any:
 @emits(lambda *given: types.void(*[types.int64] * 4))
 def call_loop(builder: Any, address: Any, target: Any, stretches: Any, length: Any) -> None:
     """Call the C function at `address`, which is one of the `loops`."""
-    kind = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * 3)
-    builder.call(builder.inttoptr(address, kind.as_pointer()), [target, stretches, length])
+    _call(builder, address, target, stretches, length)
+
+
+@emits(lambda *given: types.void(*[types.int64] * 6))
+def call_fold(
+    builder: Any, address: Any, source: Any, target: Any, groups: Any, length: Any, width: Any
+) -> None:
+    """Likewise for `sums.fold`."""
+    _call(builder, address, source, target, groups, length, width)
+
+
+def _call(builder: Any, address: Any, *arguments: Any) -> None:
+    kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+    builder.call(builder.inttoptr(address, kind.as_pointer()), arguments)
 
 
 def prefetcher(size: int) -> Function:
@@ -68,17 +68,10 @@ def prefetcher(size: int) -> Function:
         kind = ir.FunctionType(ir.VoidType(), [pointer, flag, flag, flag])
         hint = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
         for line in range(0, size, _CACHE_LINE):
-            at = as_pointer(builder, builder.add(address, address.type(line)), pointer)
+            at = builder.inttoptr(builder.add(address, address.type(line)), pointer)
             builder.call(hint, [at, flag(0), flag(3), flag(1)])  # to read, nearest cache, data
 
     return prefetch
-
-
-def on_integers(function: Callable[..., Any]) -> Function:
-    """Compile a function of addresses and sizes once, where Numba would for each constant."""
-    signature = (types.int64,) * function.__code__.co_argcount
-    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, **CPU_OPTIONS}
-    return numba.jit([signature], **options)(function)
 
 
 def _marker(*attributes: str) -> Function:

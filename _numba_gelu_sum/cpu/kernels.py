@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from ..core.jobs import OUT, X
-from ..numerics.arithmetic import Arithmetic
 from ..numerics.lowering import Function
 from . import sums
+from .arithmetic import CpuArithmetic
 from .copies import offset
 from .intrinsics import (
     PAIR_BYTES,
+    call_fold,
     call_loop,
     doubles_at,
     pairs_at,
@@ -39,9 +40,9 @@ def reader(arguments: Any) -> tuple[Function, int]:
 
 
 def reduce(variant: Variant) -> Function:
-    arithmetic = Arithmetic(variant.terms.dtype)
+    arithmetic = CpuArithmetic(variant.terms.dtype)
     real, reals_at = arithmetic.real, pointer_to(arithmetic.real)
-    carry_all, fold = sums.carrier(arithmetic), sums.folder(real)
+    carry_all = sums.carrier(arithmetic)
     sums_bytes = 2 * LANES * np.dtype(real).itemsize  # a fold reads past its end
     plan_at, table_offset = reader(ReduceArguments)
 
@@ -100,7 +101,7 @@ def reduce(variant: Variant) -> Function:
                 results, spare = totals, recent
             for f in range(plan.folds):
                 length, width = pairs_at(table + plan.operands * each)[f]
-                fold(results, spare, lanes // length, length, width)
+                call_fold(plan.fold, results, spare, lanes // length, length, width)
                 results, spare, lanes = spare, results, lanes // length * width
 
             if plan.divided:

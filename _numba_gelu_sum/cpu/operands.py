@@ -10,7 +10,8 @@ import numpy as np
 
 from ..core.jobs import X
 from . import copies
-from .intrinsics import PAIR_BYTES, call_loop, on_integers, pairs_at, pointer_to, words_at
+from .intrinsics import PAIR_BYTES, call_loop, pairs_at, pointer_to, words_at
+from .jit import on_integers
 from .launches import AHEAD, BLOCK, LANES
 
 _HEADER = 64

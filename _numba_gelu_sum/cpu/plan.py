@@ -29,8 +29,9 @@ _ENOUGH_TASKS = 256
 class ReduceArguments(NamedTuple):
     """The table holds each operand's layout, kept axes and reduced axes in turn, then the folds."""
 
-    add: int  # the addresses of the two loops
+    add: int  # the addresses of the two loops, and of `sums.fold` if there are folds
     write: int
+    fold: int
     operands: int
     mask: int  # which of them is a weight whose zeros may be skipped, or -1
     divided: int  # whether the last is a divisor
@@ -130,6 +131,7 @@ def _reduce(job: Reduction, parts: int) -> Launch:
     arguments = ReduceArguments(
         add=0,
         write=0,
+        fold=0,
         operands=len(job.operands),
         mask=_mask(job),
         divided=job.operands[-1].role == Role.DIVISOR,
@@ -150,9 +152,10 @@ def _reduce(job: Reduction, parts: int) -> Launch:
         divisor=job.divisor,
         empty=job.empty,
     )
+    sums, loops = jobs.bare_sum(job.terms.dtype), _reduce_loops(job)
     return Launch(
-        Variant("reduce", jobs.bare_sum(job.terms.dtype)),
-        _reduce_loops(job),
+        Variant("reduce", sums),
+        (*loops, Variant("fold", sums)) if folds else loops,
         job.operands,
         arguments,
         table + folds,

@@ -11,10 +11,10 @@ import numpy as np
 from ..core.jobs import OUT, X
 from ..core.operands import Role
 from ..numerics import offsets as _offsets
-from ..numerics.arithmetic import Arithmetic
 from ..numerics.lowering import Function
 from ..numerics.offsets import NO_SEGMENT
 from . import copies, sums
+from .arithmetic import CpuArithmetic
 from .intrinsics import (
     PAIR_BYTES,
     call_loop,
@@ -24,6 +24,7 @@ from .intrinsics import (
     stack_memory,
     words_at,
 )
+from .jit import inlined
 from .kernels import CARRY_EVERY, STRETCHES_BYTES, reader
 from .launches import LANES, SCALE, Variant
 from .operands import BUFFER_BYTES, address, fetch, look_ahead, mark_empty, put
@@ -31,24 +32,24 @@ from .segment_plan import BACKWARD_LOOP, Arguments
 
 _WEIGHT, _INCOMING = map(BACKWARD_LOOP.index, (Role.WEIGHT, Role.INCOMING))
 _plan_at, _TABLE = reader(Arguments)
-_jit, _int32_at = Arithmetic("float64").jit, pointer_to(np.int32)
+_int32_at = pointer_to(np.int32)
 
 
-@_jit
+@inlined
 def _offsets_of(plan: Any, call: Any) -> Any:
     start = words_at(call)[plan.offsets]
     return start, plan.offsets_step, plan.entries, plan.rows, plan.offsets_size
 
 
-@_jit
+@inlined
 def _read(address: Any, offsets: Any) -> Any:
     return words_at(address)[0] if offsets[4] == 8 else _int32_at(address)[0]
 
 
-_find = _offsets.finder(_offsets.bounder(_read, np.int64, _jit), np.int64, _jit)
+_find = _offsets.finder(_offsets.bounder(_read, np.int64, inlined), np.int64, inlined)
 
 
-@_jit
+@inlined
 def _area(task: Any, plan: Any) -> Any:
     """A task's share, first row, end, first column and number of columns."""
     share, chunk = divmod(task, plan.chunks)
@@ -57,28 +58,24 @@ def _area(task: Any, plan: Any) -> Any:
     return share, first, stop, column, width
 
 
-def _empty_filler() -> Function:
-    """Checks a task's part of the offsets, and writes the results of its empty segments."""
-    fill = copies.filler()
-
-    def fill_empty(task: Any, call: Any, size: Any) -> None:
-        plan = _plan_at(call)
-        offsets, each = _offsets_of(plan, call), (plan.entries - 1 + plan.tasks - 1) // plan.tasks
-        segment, last = task * each, min((task + 1) * each, plan.entries - 1)
-        while segment < last:
-            first, start = segment, _read(offsets[0] + segment * offsets[1], offsets)
-            end = start
-            while end == start and segment < last:
-                segment += 1
-                end = _read(offsets[0] + segment * offsets[1], offsets)
-            if not 0 <= start <= end <= plan.rows and words_at(call)[plan.alarm]:
-                _int32_at(words_at(call)[plan.alarm])[0] = 1
-            empty = segment - first - (end != start)
-            if empty:
-                target = words_at(call)[OUT] + first * plan.columns * size
-                fill(target, plan.empty, empty * plan.columns, size)
-
-    return _jit(fill_empty)
+@inlined
+def _fill_empty(task: Any, call: Any, size: Any) -> None:
+    """Check a task's part of the offsets, and write the results of its empty segments."""
+    plan = _plan_at(call)
+    offsets, each = _offsets_of(plan, call), (plan.entries - 1 + plan.tasks - 1) // plan.tasks
+    segment, last = task * each, min((task + 1) * each, plan.entries - 1)
+    while segment < last:
+        first, start = segment, _read(offsets[0] + segment * offsets[1], offsets)
+        end = start
+        while end == start and segment < last:
+            segment += 1
+            end = _read(offsets[0] + segment * offsets[1], offsets)
+        if not 0 <= start <= end <= plan.rows and words_at(call)[plan.alarm]:
+            _int32_at(words_at(call)[plan.alarm])[0] = 1
+        empty = segment - first - (end != start)
+        if empty:
+            target = words_at(call)[OUT] + first * plan.columns * size
+            copies.fill(target, plan.empty, empty * plan.columns, size)
 
 
 def _averager(real: Any) -> Function:
@@ -88,15 +85,14 @@ def _averager(real: Any) -> Function:
         for i in range(width):
             reals_at(results)[i] /= real(length)
 
-    return _jit(average)
+    return inlined(average)
 
 
 def forward(variant: Variant) -> Function:
-    arithmetic = Arithmetic(variant.terms.dtype)
+    arithmetic = CpuArithmetic(variant.terms.dtype)
     real, reals_at = arithmetic.real, pointer_to(arithmetic.real)
     size = np.dtype(real).itemsize
     carry_all, add_rows, average = sums.carrier(arithmetic), sums.row_adder(real), _averager(real)
-    fill_empty = _empty_filler()
 
     def kernel(task: Any, end_task: Any, call: Any) -> None:
         plan, x_layout = _plan_at(call), call + _TABLE
@@ -110,7 +106,7 @@ def forward(variant: Variant) -> Function:
         position = waiting = 0  # of the results that are kept, so as to be written together
 
         for one in range(task, end_task):
-            fill_empty(one, call, pairs_at(out_layout)[0][0])
+            _fill_empty(one, call, pairs_at(out_layout)[0][0])
             share, first, stop, column, width = _area(one, plan)
             stretch_rows = LANES // plan.columns or 1
             segment, end, row, stretch, stretch_end = NO_SEGMENT, 0, first, first, first
@@ -165,7 +161,7 @@ def forward(variant: Variant) -> Function:
 
 def seams(variant: Variant) -> Function:
     """A task adds up the segment that begins in its share and crosses the seam after it, if any."""
-    arithmetic = Arithmetic(variant.terms.dtype)
+    arithmetic = CpuArithmetic(variant.terms.dtype)
     size, reals_at = np.dtype(arithmetic.real).itemsize, pointer_to(arithmetic.real)
     carry, average = arithmetic.carry(), _averager(arithmetic.real)
 
@@ -200,7 +196,7 @@ def backward(variant: Variant) -> Function:
     """Each element of a stretch gets its segment's incoming gradient, and a weight: 1, one over
     the length for a mean, or 0 outside every segment.
     """
-    real = Arithmetic(variant.terms.dtype).real
+    real = CpuArithmetic(variant.terms.dtype).real
     size, reals_at = np.dtype(real).itemsize, pointer_to(real)
 
     def kernel(task: Any, end_task: Any, call: Any) -> None:

@@ -7,7 +7,9 @@ import numpy as np
 from ..numerics.arithmetic import Arithmetic
 from ..numerics.lowering import Function
 from . import vectors
-from .intrinsics import as_written, on_integers, pointer_to
+from .intrinsics import as_written, not_inlined, pointer_to
+from .jit import on_integers
+from .launches import Variant
 from .plan import FOLD_LANES
 from .vectors import add, add_neighbours, only, store
 
@@ -19,6 +21,7 @@ def carrier(arithmetic: Arithmetic) -> Function:
     carry, at = arithmetic.carry(), pointer_to(arithmetic.real)
 
     def carry_all(totals: Any, recent: Any, length: Any) -> None:
+        not_inlined()
         for i in range(length):
             at(totals)[i], at(recent)[i] = carry(at(totals)[i], at(recent)[i])
 
@@ -43,14 +46,14 @@ def row_adder(real: Any) -> Function:
     return on_integers(add_rows)
 
 
-def folder(real: Any) -> Function:
-    """fold(source, target, groups, length, width) wraps each group round `width` lanes."""
+def fold(variant: Variant) -> Function:
+    """Wraps each group round `width` lanes. It is compiled apart, as many plans have no fold."""
+    real = getattr(np, variant.terms.dtype)
     size, load = np.dtype(real).itemsize, vectors.loader(real, FOLD_LANES)
     vector_bytes = FOLD_LANES * size
     wrap_narrow, wrap_wide = _wrapper(real, FOLD_LANES), _wrapper(real, _WIDE_LANES)
 
-    def fold(source: Any, target: Any, groups: Any, length: Any, width: Any) -> None:
-        as_written()
+    def fold_groups(source: Any, target: Any, groups: Any, length: Any, width: Any) -> None:
         if length == 2:
             for result in range(target, target + groups * size, vector_bytes):
                 store(result, add_neighbours(load(source), load(source + vector_bytes)))
@@ -60,7 +63,7 @@ def folder(real: Any) -> Function:
         else:
             wrap_narrow(source, target, groups, length, width)
 
-    return on_integers(fold)
+    return fold_groups
 
 
 def _wrapper(real: Any, lanes: int) -> Function:

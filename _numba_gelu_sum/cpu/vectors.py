@@ -12,7 +12,6 @@ from numba.extending import intrinsic, models, register_model
 
 from ..numerics.lowering import Function, emits, llvm_type
 from . import processor
-from .intrinsics import as_pointer
 
 _INDEX = ir.IntType(32)
 
@@ -67,8 +66,6 @@ def computer(lane: Function, real: Any, element: Any, lanes: int) -> Function:
         called = typing.resolve_function_type(function, (stretches, types.int64), {})
 
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            builder.function.attributes.add("nounwind")  # llvmlite drops a lone `alignstack`
-            builder.function.attributes.alignstack = 64  # or a spill may straddle cache lines
             builder.fence("seq_cst", "singlethread")  # keeps loads from being hoisted out of here
             # A loop with one turn for each lane, which LLVM is told to do in a single turn.
             with builder.goto_entry_block():
@@ -90,7 +87,7 @@ def computer(lane: Function, real: Any, element: Any, lanes: int) -> Function:
 
 @emits(lambda address, vector: types.void(types.int64, vector))
 def store(builder: Any, address: Any, vector: Any) -> None:
-    builder.store(vector, as_pointer(builder, address, vector.type.as_pointer()), align=1)
+    builder.store(vector, builder.inttoptr(address, vector.type.as_pointer()), align=1)
 
 
 @emits(lambda a, b: a(a, b))
@@ -115,7 +112,7 @@ def only(builder: Any, vector: Any, first: Any, end: Any) -> Any:
 
 
 def _load(builder: Any, address: Any, kind: Any) -> Any:
-    return builder.load(as_pointer(builder, address, kind.as_pointer()), align=1)
+    return builder.load(builder.inttoptr(address, kind.as_pointer()), align=1)
 
 
 def _indices(values: range) -> Any:

@@ -4,6 +4,7 @@ Elements travel as *words*: signed integers whose low bits are the element's. Nu
 half types on the CPU, and one representation serves every dtype.
 """
 
+import abc
 import math
 from typing import Any
 
@@ -16,10 +17,6 @@ from ..core.operands import FLOATS, ITEMSIZE, accumulator
 from .lowering import Function, emits
 
 WORD = {dtype: getattr(np, f"int{8 * size}") for dtype, size in ITEMSIZE.items()}
-# No "fastmath": LLVM would fuse a multiplication with an addition in one copy of a loop and not in
-# another, and which copy computes an element depends on the thread count.
-# Without "_nrt", Numba's reference counting, a compiled kernel runs without Numba.
-CPU_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
 
 
 @intrinsic
@@ -34,17 +31,16 @@ def _emit_bitcast(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return builder.bitcast(args[0], context.get_value_type(signature.return_type))
 
 
-class Arithmetic:
+class Arithmetic(abc.ABC):
     """Makes compiled functions on `real`, the type in which elements of `dtype` are added up."""
 
     def __init__(self, dtype: str) -> None:
         self.dtype = dtype
         self.real: Any = getattr(np, accumulator(dtype))
 
+    @abc.abstractmethod
     def jit(self, function: Function) -> Function:
-        inner = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-        compiled: Function = numba.jit(function, **inner, **CPU_OPTIONS)
-        return compiled
+        """A helper that the device's compiler inlines."""
 
     def at_most(self) -> Function:
         """min(value, limit); NaN stays NaN."""

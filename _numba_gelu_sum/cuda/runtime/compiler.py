@@ -54,7 +54,8 @@ def cubin(launch: Launch, capability: tuple[int, int], plain: PlainKernel) -> tu
         return name.encode() + b"\0" + assemble(text, target)
 
     key = launch.variant, capability, toolkit.require()
-    name, _, code = disk_cache.fetch(key, build).partition(b"\0")
+    label = f"the GPU's {launch.variant.family} kernel for {launch.variant.source}"
+    name, _, code = disk_cache.fetch(key, build, label).partition(b"\0")
     return name, code
 
 

@@ -5,7 +5,7 @@ import os
 import re
 from typing import NamedTuple
 
-from ...core.disk_cache import version_of
+from ...core.fingerprints import version_of
 
 _EMPTY_PROGRAM = b"""
 target triple = "nvptx64-nvidia-cuda"
