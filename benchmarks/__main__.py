@@ -24,7 +24,7 @@ from _numba_gelu_sum.core.operands import ceil_div
 from _numba_gelu_sum.numerics.coefficients import FITS
 from numba_gelu_sum import __version__, explain, gelu_sum
 
-from . import examples, routes, segments, timing, weighted
+from . import examples, routes, segments, timing, waits, weighted
 from .cases import Case, cpu_cases, gpu_cases, step
 
 Piece = tuple[Tensor, ...]
@@ -193,7 +193,7 @@ def main() -> None:
         "--groups",
         nargs="+",
         help="small routes examples forward training weighted segments medium forms awkward random "
-        "scaling start",
+        "scaling start; and waits, which is not run otherwise",
     )
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     parser.add_argument(
@@ -222,6 +222,11 @@ def main() -> None:
     if wanted("start"):
         report["first_calls"] = first_calls(device)
     try:
+        if "waits" in (options.groups or ()):  # only by name, since no cache can shorten it
+            report["waits"] = []
+            for row in waits.measure(device, options.seed, with_compile):
+                report["waits"].append(row)
+                print(row, flush=True)
         if wanted("routes"):
             report["routes"] = []
             for row in routes.measure(device, options.seed, with_compile):

@@ -1,14 +1,17 @@
 """The examples, the notebook and the published figures."""
 
 import doctest
+import itertools
 import re
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 import numba_gelu_sum
+from _numba_gelu_sum.core import notices
 from benchmarks import __main__ as benchmark
-from benchmarks import cases, report, routes, segments, weighted
+from benchmarks import cases, report, routes, segments, waits, weighted
 
 ROOT = Path(__file__).parent.parent
 PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted(ROOT.glob("docs/*.md")))]
@@ -76,6 +79,31 @@ def test_the_benchmark_of_segments(device, backward, monkeypatch):
     monkeypatch.setattr(segments, "gelu_segment_sum", numba_gelu_sum.gelu_segment_mean)
     with pytest.raises(ArithmeticError):
         segments.run_case(*arguments)
+
+
+@pytest.mark.parametrize("name", waits.SCENARIOS)
+def test_the_benchmark_of_waits_refuses_a_wrong_result(name):
+    scenario = waits.SCENARIOS[name]._replace(steps=1)
+    assert set(waits.run(scenario, "ours", "cpu", 31)) == {"seconds", "pauses at", "kernels"}
+    with pytest.raises(ArithmeticError):
+        waits.run(scenario._replace(ours=lambda *given: -scenario.ours(*given)), "ours", "cpu", 31)
+
+
+def test_the_benchmark_of_waits_finds_a_compile(monkeypatch):
+    def compiles_at_the_second_step(*arguments):
+        if next(calls) == 2:
+            with notices.timed("a kernel"):
+                clock.return_value += 5
+        return scenario.plain(*arguments)
+
+    scenario, calls, clock = (
+        waits.SCENARIOS["25 tiny calls"],
+        itertools.count(),
+        Mock(return_value=0),
+    )
+    monkeypatch.setattr(waits, "time", Mock(perf_counter=clock))
+    found = waits.run(scenario._replace(ours=compiles_at_the_second_step), "ours", "cpu", 0)
+    assert found == {"seconds": 5, "pauses at": [1], "kernels": 1}
 
 
 def test_the_notebook_runs_without_a_gpu(monkeypatch):
