@@ -184,7 +184,7 @@ def test_of_old_files_only_ours_go(folder, monkeypatch):
     (entry,) = folder.iterdir()
     for suffix in (".lock", f".{'0' * 32}"):  # what a killed process leaves
         entry.with_suffix(suffix).touch()
-    bare = "a" * 64  # an entry as release 0.2 wrote it
+    bare = "a" * 64  # an entry as older releases wrote it
     (folder / bare).write_bytes(hashlib.sha256(bare.encode() + b"code").digest() + b"code")
     ours = set(folder.iterdir())
     for name in ("notes.txt", "b" * 64, f"{entry.name}.backup", "gelu-sum-results"):

@@ -19,8 +19,9 @@ from numba_gelu_sum import gelu_sum
 @pytest.mark.parametrize(
     "kernel", ["reduce", "fold", "elementwise", "segments", "seams", "segments backward"]
 )
-def test_a_kernel_needs_nothing_of_numba(kernel):
+def test_a_kernel_needs_nothing_of_numba_and_cannot_raise(kernel):
     module = compiler.optimised_module(Variant(kernel, bare_sum("float32")))
+    assert "call void @llvm.trap" not in str(module)
     assert all(f.name.startswith("llvm.") for f in module.functions if f.is_declaration)
 
 
@@ -43,7 +44,7 @@ def test_a_loop_prefetches_and_aligns_its_stack(kernel):
     """Unaligned spills make it half as slow again with AVX2."""
     text = str(compiler.optimised_module(cpu_variant(kernel, "float32")))
     (attributes,) = re.findall(r"define .* (#\d+)", text)
-    assert "call void @llvm.prefetch" in text
+    assert "call void @llvm.prefetch" in text and "call void @llvm.trap" not in text
     assert re.search(f"attributes {attributes} = .*alignstack=64", text)
 
 
@@ -113,3 +114,13 @@ def test_kernels_built_under_debugging_settings_run_without_numba(python, tmp_pa
     for compiles in (True, False):
         printed = python(script, NUMBA_GELU_SUM_CACHE_DIR=str(tmp_path), **settings)
         assert f"= [24.0, 24.0] {compiles}" in printed
+
+
+def test_a_kernel_that_could_raise_would_not_end_silently(monkeypatch):
+    def kernel(step):
+        for _ in range(0, 9, step):  # raises if the step is 0
+            pass
+
+    monkeypatch.setattr("_numba_gelu_sum.cpu.kernels.reduce", lambda variant: kernel)
+    module = compiler.optimised_module(Variant("reduce", bare_sum("float32")))
+    assert "call void @llvm.trap" in str(module)

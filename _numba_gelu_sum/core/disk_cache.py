@@ -17,7 +17,7 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 _PATIENCE = 30  # seconds for another process's compile, after which it may have been suspended
 _KEPT_UNUSED = 30 * 24 * 60 * 60  # seconds, for the entries of another installation
 _OURS = re.compile(r"gelu-sum-(?P<installation>[0-9a-f]{16})-[0-9a-f]{48}(\.lock|\.[0-9a-f]{32})?")
-# Release 0.2 gave an entry a bare hash for a name, as other programs do. Its checksum marks it.
+# Older releases named an entry by a bare hash, as other programs do. Its checksum marks it.
 _PERHAPS_OURS, _LARGEST_ENTRY = re.compile("[0-9a-f]{64}"), 16 << 20
 
 
@@ -113,6 +113,6 @@ def _is_obsolete(path: Path, installation: str) -> bool:
         return False
     if ours:
         return ours["installation"] != installation
-    unread = time.time() - status.st_atime >= _KEPT_UNUSED  # that release left no other sign of use
+    unread = time.time() - status.st_atime >= _KEPT_UNUSED  # they leave no other sign of use
     plausible = _PERHAPS_OURS.fullmatch(path.name) and status.st_size <= _LARGEST_ENTRY
     return bool(unread and plausible) and _read(path) is not None

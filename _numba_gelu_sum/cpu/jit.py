@@ -80,7 +80,7 @@ def _lower(function: Function, arguments: tuple[Any, ...], inline: bool) -> Any:
 
 
 def _c_wrapper(lowered: Any, name: str) -> Any:
-    """It ignores Numba's status, since no kernel can raise."""
+    """No kernel may raise, since C cannot pass that on. One that does stops the process."""
     module = lowered.library.create_ir_module(name)
     kind = ir.FunctionType(ir.VoidType(), [ir.IntType(64) for _ in lowered.signature.args])
     wrapper = ir.Function(module, kind, name)
@@ -88,7 +88,9 @@ def _c_wrapper(lowered: Any, name: str) -> Any:
     wrapper.attributes.alignstack = 64  # or a spilled vector may straddle cache lines
     builder = ir.IRBuilder(wrapper.append_basic_block())
     call = builder, lowered.fndesc, lowered.signature, wrapper.args
-    lowered.target_context.call_internal_no_propagate(*call)
+    status, _ = lowered.target_context.call_internal_no_propagate(*call)
+    with builder.if_then(status.is_error):
+        builder.call(ir.Function(module, ir.FunctionType(ir.VoidType(), []), "llvm.trap"), [])
     builder.ret_void()
     return module
 
