@@ -37,9 +37,9 @@ def test_processes_that_start_together_share_the_compiling(python, folder, devic
     with ThreadPoolExecutor(3) as pool:
         scripts = [logged + CALL.format(device) + "\n" * n for n in range(3)]
         assert {printed.split()[0] for printed in pool.map(python, scripts)} == {"16.0"}
-    entries = [*folder.iterdir()]
-    assert log.read_text().count("INFO:numba_gelu_sum:compiled") == len(entries) > 0
-    entry = entries[0]
+    entry, *others = folder.iterdir()
+    assert len(others) == (3 if device == "cpu" else 0)  # a CPU kernel has two loops and a fold
+    assert log.read_text().count("INFO:numba_gelu_sum:compiled") == 1 + len(others)
     assert python(CALL.format(device)) == "16.0 False"
     entry.write_bytes(entry.read_bytes()[:-100])
     assert python(CALL.format(device)) == "16.0 True"
