@@ -200,10 +200,10 @@ def tuned(**changes):
 
 
 def planned_as_large(large=True, **changes):
-    """Give inputs that are small enough to test in numbers the plans of large ones."""
+    """Give inputs that are small enough to test in numbers the plans of large or medium ones."""
     sizes = ["small_elements", "cached_elements", "far_outputs"]
     sizes += ["patch_outputs", "patch_outputs_per_step"]
-    return tuned(**dict.fromkeys(sizes if large else [], 0), **changes)
+    return tuned(**dict.fromkeys(sizes if large else [], 0), general_elements=0, **changes)
 
 
 def cuda_plan(job, multiprocessors=132):

@@ -1,3 +1,4 @@
+import contextlib
 import importlib
 import os
 import pkgutil
@@ -70,9 +71,21 @@ def pytest_runtest_setup(item):
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames:
+        gpus = (
+            ["cuda", "tuned"] if metafunc.definition.get_closest_marker("tuned_too") else ["cuda"]
+        )
+        devices = ["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in gpus)]
+        metafunc.parametrize("device", devices, indirect=True)
+
+
+@pytest.fixture
 def device(request):
-    return request.param
+    from cases import tuned
+
+    with tuned(general_elements=0) if request.param == "tuned" else contextlib.nullcontext():
+        yield "cpu" if request.param == "cpu" else "cuda"
 
 
 @pytest.fixture

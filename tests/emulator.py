@@ -148,9 +148,15 @@ def _copy(shared, address):
     _shared(shared, 16)[:] = _global(address, 16)
 
 
+def _registers(length, dtype):
+    """Numba widens an integer before it shifts one, and NumPy does not."""
+    return np.full(length, -77, np.int64 if dtype is np.int32 else dtype)
+
+
 _INTRINSICS = SimpleNamespace(
     arithmetic=functools.cache(_Arithmetic),
     integer=_integer,
+    registers=_registers,
     locate=_locate,
     advance=lambda address, steps, stride: address + int(steps) * stride,
     join_halves=lambda a, b: ctypes.c_int32(a >> 16 & 0xFFFF | b << 16).value,
@@ -159,18 +165,12 @@ _INTRINSICS = SimpleNamespace(
     shared_memory=lambda: lambda: 0,
     shared_access=_shared_access,
     packet_copier=lambda arithmetic: (_copy, lambda: None),
+    switch=lambda *cases: lambda i, arguments: cases[i](*arguments),
     unrolled=lambda times, body: lambda arguments: [body(i, *arguments) for i in range(times)],
 )
 
 
-def _registers(length, dtype):
-    """Numba widens an integer before it shifts one, and NumPy does not."""
-    return np.full(length, -77, np.int64 if dtype is np.int32 else dtype)
-
-
 class _Cuda:
-    local = SimpleNamespace(array=_registers)
-
     def __getattr__(self, name):
         return getattr(_thread, name)
 
@@ -179,7 +179,7 @@ def _unpacked(launch):
     """The arguments, read back from the bytes that a GPU would get."""
     dtypes = parameters.parameter_types(launch)
     packed = parameters.Parameters(launch).pack(launch)
-    values = iter(struct.unpack(parameters._codes(dtypes), packed))
+    values = iter(struct.unpack_from(parameters._codes(dtypes), packed))
 
     def take(dtype):
         if isinstance(dtype, tuple):
@@ -209,7 +209,8 @@ def _count_votes(barrier, votes, voter, vote):
 
 
 def _run(launch, addresses):
-    values = tuple(addresses), _unpacked(launch)
+    given = {one.role: at for one, at in zip(launch.operands, addresses, strict=True)}
+    values = tuple(given.get(one.role, 0) for one in launch.variant.accesses), _unpacked(launch)
     threads = [SimpleNamespace(x=x, y=y) for y, x in np.ndindex(launch.block[::-1])]
 
     votes = {}

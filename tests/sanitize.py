@@ -3,6 +3,7 @@
 With the arguments I and N, it runs only every Nth check from the Ith.
 """
 
+import contextlib
 import functools
 import itertools
 import sys
@@ -28,9 +29,14 @@ from segment_cases import LENGTHS, assert_right_with_gradient, offsets_of, wild_
 from numba_gelu_sum import gelu_mean, gelu_segment_sum, gelu_sum
 
 
+def planned_as(large, **changes):
+    """`large` is None for the plans that a small input really gets."""
+    return contextlib.nullcontext() if large is None else planned_as_large(large, **changes)
+
+
 def dense(case, dtype, large, **changes):
     x = case.tensor(dtype, "cuda").requires_grad_()
-    with planned_as_large(large, **changes):
+    with planned_as(large, **changes):
         result = gelu_sum(x, case.dim)
         incoming = torch.randn_like(result)
         (gradient,) = torch.autograd.grad(result, x, incoming)
@@ -43,7 +49,7 @@ def weighted(case, varying):
     shapes = operand_shapes(case)
     x, bias = case.tensor(torch.bfloat16, "cuda"), torch.randn(shapes["kept"], device="cuda")
     weight = weights(shapes[varying], torch.bool if varying == "all" else x.dtype, "cuda")
-    with planned_as_large(varying == "all"):
+    with planned_as({"all": True, "reduced": False, "kept": None}[varying]):
         assert_right_with_gradients(gelu_mean, x, case.dim, weight, bias)
 
 
@@ -64,12 +70,12 @@ def checks():
     for check, width in itertools.product((segments, wild_segments), (1, 3, 100, 520)):
         yield functools.partial(check, width, torch.float32 if width % 2 else torch.bfloat16)
     cases = Case("plain", (4, 14, 40), 0), *FAMILIES, LONG_ROWS
-    for arguments in itertools.product(cases, (torch.float32, torch.bfloat16), (False, True)):
+    for arguments in itertools.product(cases, (torch.float32, torch.bfloat16), (None, False, True)):
         yield functools.partial(dense, *arguments)
     for case in (*AWKWARD, *TRANSPOSED, REORDERED):
         yield functools.partial(dense, case, torch.bfloat16, True, many_pieces=0)
     cases = *SMALL_OF_EACH, *(case for case in FAMILIES if case.split)
-    for arguments in itertools.product(cases, ("all", "reduced")):
+    for arguments in itertools.product(cases, ("all", "reduced", "kept")):
         yield functools.partial(weighted, *arguments)
 
 

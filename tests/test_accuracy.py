@@ -10,6 +10,7 @@ from cases import DTYPES, assert_right, assert_right_gradient
 from _numba_gelu_sum import reference
 from numba_gelu_sum import gelu_mean, gelu_sum
 
+pytestmark = pytest.mark.tuned_too
 INF, NAN = math.inf, math.nan
 forms = pytest.mark.parametrize("form", ["none", "tanh"])
 dtypes = pytest.mark.parametrize("dtype", DTYPES, ids=str)

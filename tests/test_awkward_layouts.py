@@ -32,7 +32,7 @@ def test_each_case_reaches_its_family_and_adds_every_term_once(emulator, case):
 def test_a_mean_is_folded_in_float32_too(emulator):
     x = torch.randn(1603, 7)
     result, launches = emulator.reduce(x, 0, mean=True)
-    assert [launch.variant.family for launch in launches] == ["columns", "strided", "strided"]
+    assert [launch.variant.family for launch in launches] == ["columns", "general", "general"]
     assert_right(result, x, mean=True)
 
 

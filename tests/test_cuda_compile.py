@@ -45,9 +45,10 @@ def compiled(planned, capability):
     assert compiler.assemble(text, capability).startswith(b"\x7fELF")
     entry = text[text.index(".entry") :]
     offset = 0
-    for bits in re.findall(r"\.param \.[usfb](\d+)", entry[: entry.index(")")]):
+    pattern = r"\.param (?:\.align (\d+) )?\.[usfb](\d+) [^[,]+(?:\[(\d+)\])?"
+    for alignment, bits, length in re.findall(pattern, entry[: entry.index(")")]):
         size = int(bits) // 8
-        offset += -offset % size + size
+        offset += -offset % int(alignment or size) + size * int(length or 1)
     assert offset == len(launch.parameters_of(planned).pack(planned))
     return text
 
@@ -80,9 +81,15 @@ def test_tuned_kernels_load_wide_and_stay_in_float32_registers(case, dtype, capa
 
 
 @pytest.mark.parametrize("capability", [(7, 5), (9, 0)], ids=str)
-def test_plain_kernel_and_second_pass_stay_in_float32(capability):
-    for planned in (gpu_plan((4, 14, 40), 0)[1][0], gpu_plan((1 << 20,), 0)[1][1]):
-        assert ".f64" not in compiled(planned, capability)
+def test_the_plain_kernel_stays_in_float32(capability):
+    assert ".f64" not in compiled(gpu_plan((4, 14, 40), 0)[1][0], capability)
+
+
+@pytest.mark.parametrize("capability", [(7, 5), (9, 0)], ids=str)
+def test_the_general_kernel_uses_float64_only_to_read_or_write_it(capability):
+    text = compiled(gpu_plan((1 << 20,), 0)[1][1], capability)
+    assert set(re.findall(r"^\s+(\w+)\S*\.f64", text, re.MULTILINE)) <= {"cvt", "mov"}
+    assert not re.search(r"\b(ld|st)\.local|\batom\.|\bred\.", text)
 
 
 @pytest.mark.parametrize("target", ["float16", "bfloat16", "float64"])
@@ -91,8 +98,10 @@ def test_other_result_dtypes_are_stored_in_the_widest_pieces(source, target):
     (planned,) = gpu_plan((16, 64), 0, source, target=target)[1]
     outputs = 16 // getattr(torch, source).itemsize  # of a thread, which stores them together
     stores = re.findall(r"st\.global(?:\.v(\d))?\.b(\d+)", compiled(planned, (9, 0)))
-    widest = max(int(count or 1) * int(bits) // 8 for count, bits in stores)
-    assert widest == min(16, outputs * getattr(torch, target).itemsize)
+    widths = {int(count or 1) * int(bits) // 8 for count, bits in stores}
+    size, sum_size = getattr(torch, target).itemsize, 8 if source == "float64" else 4
+    # One at a time where they are not aligned, and the same for the sums of a first pass.
+    assert widths == {min(16, outputs * size), size, 16, sum_size}
 
 
 @pytest.mark.parametrize("form", ["none", "tanh"])
@@ -112,6 +121,7 @@ def test_float64_and_wide_indices_are_never_narrowed(form):
         ((64, 40, 13), 2, "x", (7, 5)),
     ],
 )
+@planned_as_large(False)
 def test_kernels_with_more_operands_stay_in_float32_registers(shape, dim, of, capability):
     x = torch.empty(shape, dtype=torch.bfloat16)
     given = {"x": x, "weight": x[..., :1].clone(), "bias": torch.empty(shape[-1])}

@@ -68,6 +68,7 @@ def test_a_split_whose_last_parts_are_short(shape, dim):
     assert torch.equal(result, x.sum(dim))
 
 
+@planned_as_large(False)
 def test_columns_into_a_strided_out():
     x, out = torch.randn(9, 5, 16).half(), torch.empty(16, 5).half().T
     assert_right(emulator.reduce(x, 0, out=out)[0], x)
@@ -82,7 +83,7 @@ def test_wide_indices(case):
     assert_right(result, x, case.dim)
 
 
-@tuned(sheet_bytes=64)
+@planned_as_large(False, sheet_bytes=64)
 def test_backward_with_interleaved_blocks():
     x, incoming = torch.randn(3, 3001), torch.randn(3001)
     assert_right_gradient(emulator.gradient(incoming, x, 0)[0], x, incoming)
@@ -123,6 +124,7 @@ def test_any_broadcast_forward_and_backward(drawn, dtype, weight_dtype, mean, la
                 assert_right_gradient(gradient, x, incoming, dim, mean=mean, of=of, **others)
 
 
+@planned_as_large(False)
 def test_a_split_weighted_mean():
     x, mask = torch.randn(1, 9001, 8), torch.rand(1, 9001, 1) > 0.5
     result, launches = emulator.reduce(x, 1, mean=True, weight=mask)
@@ -132,6 +134,7 @@ def test_a_split_weighted_mean():
 
 @pytest.mark.parametrize("materialised", [False, True])
 @pytest.mark.parametrize("dim", [1, 2])
+@planned_as_large(False)
 def test_masked_packets_are_never_loaded(dim, materialised):
     x = torch.randn(3, 10, 32)
     mask = torch.arange(10)[:, None] < torch.tensor([2, 10, 0])[:, None, None]
@@ -148,6 +151,7 @@ def test_masked_packets_are_never_loaded(dim, materialised):
 
 
 @pytest.mark.parametrize("weight_dtype", [torch.bool, torch.float64], ids=str)
+@planned_as_large(False)
 def test_packets_that_straddle_two_rows(weight_dtype):
     x, incoming = torch.randn(9, 5, 13).half(), torch.randn(9, 5).half()
     others = {"weight": weights((9, 5, 1), weight_dtype, "cpu"), "bias": torch.randn(5, 1)}
@@ -178,12 +182,14 @@ def test_x_is_read_once_for_its_gradient_and_an_operands(family, shape, operand_
 
 
 @pytest.mark.parametrize("shape", [(3, 9, 16), (3, 9, 3), thorough((3, 9001, 8))], ids=str)
-def test_a_mean_of_no_weight(shape):
+@pytest.mark.parametrize("general_elements", [0, 1 << 18])
+def test_a_mean_of_no_weight(shape, general_elements):
     x, weight = torch.randn(shape), weights((*shape[:2], 1), torch.float32, "cpu")
     weight[1] = 0
     x.masked_fill_(weight == 0, torch.nan)
-    result, _ = emulator.reduce(x, 1, mean=True, weight=weight, empty=7.0)
-    assert_right(result, x, 1, mean=True, weight=weight, empty=7.0)
-    if shape[1] < 100:
-        gradient, _ = emulator.gradient(result, x, 1, mean=True, of="weight", weight=weight)
-        assert_right_gradient(gradient, x, result, 1, mean=True, of="weight", weight=weight)
+    with tuned(general_elements=general_elements):
+        result, _ = emulator.reduce(x, 1, mean=True, weight=weight, empty=7.0)
+        assert_right(result, x, 1, mean=True, weight=weight, empty=7.0)
+        if shape[1] < 100:
+            gradient, _ = emulator.gradient(result, x, 1, mean=True, of="weight", weight=weight)
+            assert_right_gradient(gradient, x, result, 1, mean=True, of="weight", weight=weight)

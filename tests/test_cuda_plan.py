@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from cases import FAMILIES, gpu_launches, gpu_plan
+from cases import FAMILIES, gpu_launches, gpu_plan, planned_as_large
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -21,6 +21,7 @@ def test_the_small_job_gets_the_plain_kernel():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize("case", FAMILIES, ids=str)
+@planned_as_large(False)
 def test_the_shared_cases_reach_their_families(case, dtype):
     launches = gpu_launches(case.tensor(dtype, "cpu"), case.dim, "tanh")
     assert (launches[0].variant.family, len(launches) == 2) == (case.family, case.split)

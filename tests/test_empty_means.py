@@ -10,6 +10,7 @@ import torch
 
 from numba_gelu_sum import GeluMean, decompositions, gelu_mean, gelu_sum
 
+pytestmark = pytest.mark.tuned_too
 NAN, INF = math.nan, math.inf
 
 

@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 
 from numba_gelu_sum import explain, gelu_mean, gelu_sum
 
+pytestmark = pytest.mark.tuned_too
 dtypes = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
 

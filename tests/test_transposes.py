@@ -98,7 +98,7 @@ def test_each_shape_of_patch_adds_every_term_once(emulator, case):
     assert torch.equal(out, x.float().sum(case.dim))
 
 
-@tuned(patch_outputs=0)
+@tuned(general_elements=0, patch_outputs=0)
 def test_the_smaller_patches_of_few_outputs(emulator):
     x = torch.randn(9, 21, 31).mT
     result, (launch,) = emulator.reduce(x, 0, mean=True)

@@ -1,5 +1,6 @@
 """`weight` and `bias`: values, masks, means, gradients, memory and errors, on both devices."""
 
+import contextlib
 import math
 
 import numpy as np
@@ -28,6 +29,7 @@ from _numba_gelu_sum.core import operands, passes, program, scratch
 from _numba_gelu_sum.cpu import plan as cpu_plan
 from numba_gelu_sum import GeluMean, GeluSum, explain, gelu_mean, gelu_sum
 
+pytestmark = pytest.mark.tuned_too
 INF, NAN = math.inf, math.nan
 functions = pytest.mark.parametrize("function", [gelu_sum, gelu_mean])
 INTEGERS = [getattr(torch, f"{kind}{bits}") for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
@@ -55,7 +57,7 @@ def test_each_family_weighs_every_term_once(device, case, varying):
     bias = torch.empty(shapes["kept" if varying == "reduced" else "reduced"], device=device)
     wanted = (weight * (x + bias.random_(5))).sum(case.dim)
     x[(weight == 0).expand_as(x)] = NAN
-    with planned_as_large(varying != "kept"):
+    with planned_as_large() if varying != "kept" else contextlib.nullcontext():
         result = gelu_sum(x, case.dim, dtype=torch.float32, weight=weight, bias=bias)
     assert torch.equal(result, wanted)
 

@@ -202,21 +202,22 @@ def most_parts(job: Reduction) -> int:
     return memory_budget(x_bytes, PARTIALS_SHARE) // partial_bytes(job) or 1
 
 
-def split(job: Reduction, parts: int) -> tuple[Reduction, Reduction]:
+def split(job: Reduction, parts: int, keep_divisor: bool = False) -> tuple[Reduction, Reduction]:
     """Two passes: into `parts` dense arrays of partial sums, and from those into the result."""
     dtype = accumulator(job.terms.dtype)
     dense = dense_strides([axis.size for axis in job.kept[::-1]], ITEMSIZE[dtype])[::-1]
     # The operands of the term go to the first pass, and a divisor to the second.
     end = len(job.operands) - (job.operands[-1].role == Role.DIVISOR)
+    last = len(job.operands) if keep_divisor else end  # for a kernel that knows not to apply it
     into_partials, from_partials = [], []
     for a, (size, strides) in enumerate(job.kept):
-        into_partials.append(Axis(size, (strides[X], dense[a], *strides[OUT + 1 : end])))
+        into_partials.append(Axis(size, (strides[X], dense[a], *strides[OUT + 1 : last])))
         from_partials.append((size, (dense[a], strides[OUT], *strides[end:])))
     first = Reduction(
-        (job.operands[X], Operand(Role.OUT, PARTIALS, dtype), *job.operands[OUT + 1 : end]),
+        (job.operands[X], Operand(Role.OUT, PARTIALS, dtype), *job.operands[OUT + 1 : last]),
         job.terms,
         tuple(into_partials),
-        tuple([Axis(size, strides[:end]) for size, strides in job.reduced]),
+        tuple([Axis(size, strides[:last]) for size, strides in job.reduced]),
         scale=job.scale,
     )
     operands = Operand(Role.X, PARTIALS, dtype), job.operands[OUT], *job.operands[end:]

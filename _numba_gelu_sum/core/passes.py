@@ -14,7 +14,8 @@ from .jobs import Job, Reduction, Term, Terms
 from .operands import Role, View, result_shape
 from .scratch import Roles, Scratch, Shape, constant_axes
 
-_LONG_SUM, _LARGE = 16, 1 << 18  # terms, and elements of x, from which two stages pay
+_LARGE = 1 << 18  # elements of x, from which two stages pay
+_LONG_SUM, _FEW_SUMS = 16, 1 << 16  # either makes the first stage's results cheap to store
 
 
 class Request(NamedTuple):
@@ -147,7 +148,8 @@ def _sum_into_out(
     shape = _collapsed(x.shape, first)
     if (
         shape != out.shape
-        and math.prod(x.shape) >= max(_LARGE, _LONG_SUM * math.prod(shape))
+        and math.prod(x.shape) >= _LARGE
+        and math.prod(shape) <= max(_FEW_SUMS, math.prod(x.shape) // _LONG_SUM)
         and scratch.used + scratch.bytes_for(shape) <= scratch.room
     ):
         partial = scratch.take(shape)

@@ -3,6 +3,7 @@
 from ..numerics.lowering import Function
 from .common import intrinsics
 from .elementwise import kernel as elementwise
+from .general import kernel as general
 from .launches import Variant
 from .segments import backward, forward, seams
 from .sweep import kernel as sweep
@@ -11,6 +12,7 @@ from .transposing import kernel as transposing
 
 _BUILDERS = {
     **dict.fromkeys(["columns", "shifted", "rows", "ragged", "strided"], sweep.build),
+    "general": general.build,
     "tiles": tiles.build,
     "transposing": transposing.build_forward,
     "transposing backward": transposing.build_backward,

@@ -33,7 +33,7 @@ class Variant(NamedTuple):
 
     family: str
     terms: Terms
-    accesses: tuple[Access, ...]  # one for each operand
+    accesses: tuple[Access, ...]  # one for each operand that the kernel has an address for
     width: int = 1  # elements in a load
     lanes: int = 1  # slots that a thread owns
     depth: int = 1  # steps whose loads are in flight together
@@ -69,7 +69,8 @@ class Launch(NamedTuple):
 
     def describe(self) -> dict[str, str]:
         variant = self.variant
-        width = PACKET if variant.family == "tiles" else variant.width * ITEMSIZE[variant.source]
+        size = ITEMSIZE[self.operands[X].dtype]
+        width = PACKET if variant.family == "tiles" else variant.width * size
         return {
             "kernel": "plain (gelu_sum_kernel)" if variant.family == "plain" else variant.family,
             "grid": "{} x {} blocks of {} x {} threads".format(*self.grid, *self.block),

@@ -5,6 +5,7 @@ from ..core.operands import ITEMSIZE, PACKET, Role
 from . import plain
 from .elementwise import plan as elementwise
 from .elementwise import reordering
+from .general import plan as general
 from .launches import Launch
 from .segments import plan as segments
 from .sweep import folds
@@ -22,6 +23,8 @@ def plan(job: Job, tuning: Tuning) -> tuple[Launch, ...]:
     family = _family(job, tuning)
     if family == "plain":
         return (plain.plan(job, tuning),)
+    if family == "general":
+        return general.plan(job, tuning)
     if family == "tiles":
         return (tiles.plan(job, tuning),)
     has_gelu = job.terms.summed != Term.IDENTITY
@@ -35,11 +38,20 @@ def plan(job: Job, tuning: Tuning) -> tuple[Launch, ...]:
 
 
 def fuses(job: Reduction, tuning: Tuning) -> bool:
-    """A term is stored as x is loaded, which pays only in whole packets."""
-    return _family(job, tuning) in ("columns", "rows", "ragged")
+    """A term is stored as x is loaded. For a large x, that pays only in whole packets."""
+    return _family(job, tuning) in ("general", "columns", "rows", "ragged")
 
 
 def _family(job: Reduction, tuning: Tuning) -> str:
+    family, axes = _tuned_family(job, tuning), job.kept + job.reduced
+    if family == "plain" or count(axes) > tuning.general_elements:
+        return family
+    # The commonest small sums have few variants, which their large likes need too.
+    common = family in ("columns", "rows") and len(job.operands) == 2 and len(axes) <= 3
+    return family if common else "general"
+
+
+def _tuned_family(job: Reduction, tuning: Tuning) -> str:
     x, column, row = job.operands[X], job.kept[0], job.reduced[0]
     size = ITEMSIZE[x.dtype]
     if job.terms.summed == Term.IDENTITY:  # weights or partial sums: few, and of any dtype
@@ -81,6 +93,8 @@ def _narrow_family(job: Reduction, tuning: Tuning) -> str:
 
 
 def _for_elementwise(job: Elementwise, tuning: Tuning) -> tuple[Launch, ...]:
+    if count(job.axes[X]) <= tuning.general_elements:
+        return general.plan(job, tuning)
     incoming = position(job.operands, Role.INCOMING)
     (_, (stride,)), *others = job.axes[incoming]
     size = ITEMSIZE[job.operands[incoming].dtype]

@@ -27,9 +27,9 @@ def plain_kernel(define: Callable[[], Any]) -> Callable[[], Any]:
     @undisturbed()
     @functools.wraps(define)
     def defined_once() -> Any:
-        from ..cuda.runtime import compiler
+        from ..cuda.runtime import internals
 
-        compiler.load_numba_cuda()
+        internals.load_numba_cuda()
         return define()
 
     global _plain_kernel

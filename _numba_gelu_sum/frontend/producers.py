@@ -63,9 +63,9 @@ def empty_like(x: Any, view: View, stream: int) -> tuple[Any, int, int]:
         cupy = sys.modules["cupy"]
         array = cupy.ndarray(view.shape, numpy_dtype(view.dtype))
         return array, array.data.ptr, cupy.cuda.get_current_stream().ptr or stream
-    from ..cuda.runtime import compiler
+    from ..cuda.runtime import internals
 
-    compiler.load_numba_cuda()
+    internals.load_numba_cuda()
     from numba import cuda
 
     # An unknown producer's stream may be destroyed before the result is read.

@@ -31,12 +31,18 @@ def _emit_bitcast(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return builder.bitcast(args[0], context.get_value_type(signature.return_type))
 
 
+@emits(lambda condition, a, b: a(types.boolean, a, a))
+def _select(builder: Any, condition: Any, a: Any, b: Any) -> Any:
+    return builder.select(condition, a, b)
+
+
 class Arithmetic(abc.ABC):
     """Makes compiled functions on `real`, the type in which elements of `dtype` are added up."""
 
     def __init__(self, dtype: str) -> None:
         self.dtype = dtype
         self.real: Any = getattr(np, accumulator(dtype))
+        self._multiply_add = emits(lambda a, b, c: a(a, a, a))(self.emit_multiply_add)
 
     @abc.abstractmethod
     def jit(self, function: Function) -> Function:
@@ -70,7 +76,7 @@ class Arithmetic(abc.ABC):
 
     def multiply_add(self) -> Function:
         """a * b + c, in one instruction where the device has one."""
-        return emits(lambda a, b, c: a(a, a, a))(self.emit_multiply_add)
+        return self._multiply_add
 
     def emit_multiply_add(self, builder: Any, a: Any, b: Any, c: Any) -> Any:
         return builder.fadd(builder.fmul(a, b), c)  # a GPU's compiler fuses these unasked
@@ -81,8 +87,7 @@ class Arithmetic(abc.ABC):
         From Python 3.12 that expression can stay a branch. LLVM then moves the loads of `a` into
         it, and vectorises them as gathers, which makes a CPU's loop three times slower.
         """
-        typed = emits(lambda condition, a, b: a(types.boolean, a, a))
-        return typed(lambda builder, condition, a, b: builder.select(condition, a, b))
+        return _select
 
     def coefficients(self, builder: Any, constants: list[Any]) -> list[Any]:
         """The LLVM values by which a polynomial refers to these constants."""

@@ -1,7 +1,4 @@
-"""Device functions that the tuned kernels share.
-
-Short loops with constant bounds over `cuda.local.array`s are unrolled, so the arrays are registers.
-"""
+"""Device functions that the tuned kernels share."""
 
 import functools
 from typing import Any
@@ -48,7 +45,7 @@ def writer(dtype: str, width: int, arithmetic: CudaArithmetic) -> Function:
         )
 
     def write(address: Any, values: Any, at: Any) -> None:
-        words = cuda.local.array(registers, word)
+        words = intrinsics.registers(registers, word)
         for k in range(registers):
             words[k] = pack(values, at, k)
         for k in range(stores):

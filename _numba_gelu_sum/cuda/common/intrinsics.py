@@ -32,6 +32,7 @@ def _ptx(builder: Any, text: str, results: list[Any], args: list[Any], memory: b
     return builder.call(assembly, args)
 
 
+@functools.cache
 def _instruction(text: str, signature: Any, memory: bool = False) -> Function:
     """One PTX instruction as a function of up to two arguments."""
 
@@ -62,9 +63,15 @@ class CudaArithmetic(Arithmetic):
         super().__init__(dtype)
         self._single = self.real is np.float32
         self.ampere = capability >= (8, 0)
+        self._helpers: dict[Any, Function] = {}
 
     def jit(self, function: Function) -> Function:
-        return cuda.jit(function, device=True, forceinline=True)
+        """Closures of one source over equal values are one helper, which compiles once."""
+        values = [cell.cell_contents for cell in function.__closure__ or ()]
+        key = function.__code__, *values, repr(values)  # 1 == 1.0 == True, and 0.0 == -0.0
+        if key not in self._helpers:
+            self._helpers[key] = cuda.jit(function, device=True, forceinline=True)
+        return self._helpers[key]
 
     def at_most(self) -> Function:
         if self._single and self.ampere:
@@ -103,8 +110,7 @@ class CudaArithmetic(Arithmetic):
         return self.jit(lambda low, high: np.int32(encode(low) | encode(high) << 16))
 
 
-# Kernels share their helpers, each of which takes a tenth of a second to compile.
-arithmetic = functools.cache(CudaArithmetic)
+arithmetic = functools.cache(CudaArithmetic)  # so that kernels share their helpers
 
 
 def integer(bits: int) -> Any:
@@ -155,8 +161,8 @@ def advance(typing: Any, address: Any, steps: Any, stride: Any) -> Any:
 def _access(dtype: str, width: int) -> tuple[str, int]:
     """The PTX type of an access to `width` elements, and the number of registers it takes."""
     bits = min(64 if ITEMSIZE[dtype] == 8 else 32, 8 * width * ITEMSIZE[dtype])
-    registers = 8 * width * ITEMSIZE[dtype] // bits
-    return (f".v{registers}" if registers > 1 else "") + f".b{bits}", registers
+    words = 8 * width * ITEMSIZE[dtype] // bits
+    return (f".v{words}" if words > 1 else "") + f".b{bits}", words
 
 
 def _operands(first: int, length: int) -> str:
@@ -164,50 +170,61 @@ def _operands(first: int, length: int) -> str:
     return f"{{{names}}}" if length > 1 else names
 
 
-def _element(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
-    return builder.gep(context.make_array(array_type)(context, builder, array).data, [index])
+@intrinsic
+def registers(typing: Any, length: Any, dtype: Any) -> Any:
+    """As `cuda.local.array`, but a bare pointer, which compiles far quicker.
+
+    The elements stay in registers if every index is a constant once short loops are unrolled.
+    """
+    if not isinstance(length, types.IntegerLiteral):
+        return None  # Numba then asks again, with the constant
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        room = ir.ArrayType(context.get_data_type(dtype.instance_type), length.literal_value)
+        return cgutils.gep_inbounds(builder, cgutils.alloca_once(builder, room), 0, 0)
+
+    return types.CPointer(dtype.instance_type)(length, dtype), generate
 
 
+@functools.cache
 def loader(dtype: str, width: int, shared: bool = False, cached: bool = False) -> Function:
     """load(address, words, at): `width` elements, in one instruction, into 32-bit words[at:].
 
     A `cached` one asks the first-level cache to keep its neighbours while x streams through.
     """
-    suffix, registers = _access(dtype, width)
+    suffix, length = _access(dtype, width)
     register = _I64 if suffix.endswith("64") else _I32
     space, address_type = ("shared", types.int32) if shared else ("global.nc", types.int64)
-    text = (
-        f"ld.{space}{'.L1::evict_last' * cached}{suffix} {_operands(0, registers)}, [${registers}];"
-    )
+    text = f"ld.{space}{'.L1::evict_last' * cached}{suffix} {_operands(0, length)}, [${length}];"
 
     @intrinsic
     def load(typing: Any, address: Any, words: Any, at: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
             # Marked as touching memory so that it stays ahead of the arithmetic that waits for it.
-            loaded = _ptx(builder, text, [register] * registers, [args[0]], memory=True)
-            values = cgutils.unpack_tuple(builder, loaded) if registers > 1 else [loaded]
+            loaded = _ptx(builder, text, [register] * length, [args[0]], memory=True)
+            values = cgutils.unpack_tuple(builder, loaded) if length > 1 else [loaded]
             if register == _I64:  # in halves, which LLVM puts together again
                 halves = (builder.lshr(v, _I64(shift)) for v in values for shift in (0, 32))
                 values = [builder.trunc(half, _I32) for half in halves]
             for k, value in enumerate(values):
-                at = builder.add(args[2], _I64(k))
-                builder.store(value, _element(context, builder, words, args[1], at))
+                builder.store(value, builder.gep(args[1], [builder.add(args[2], _I64(k))]))
 
         return types.void(address_type, words, types.int64), generate
 
     return load
 
 
+@functools.cache
 def storer(dtype: str, width: int) -> Function:
     """store(address, words, at): `width` elements from words[at:], in one instruction."""
-    suffix, registers = _access(dtype, width)
-    text = f"st.global{suffix} [$0], {_operands(1, registers)};"
+    suffix, length = _access(dtype, width)
+    text = f"st.global{suffix} [$0], {_operands(1, length)};"
 
     @intrinsic
     def store(typing: Any, address: Any, words: Any, at: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-            indices = (builder.add(args[2], _I64(k)) for k in range(registers))
-            values = [builder.load(_element(context, builder, words, args[1], i)) for i in indices]
+            indices = (builder.add(args[2], _I64(k)) for k in range(length))
+            values = [builder.load(builder.gep(args[1], [i])) for i in indices]
             _ptx(builder, text, [], [args[0], *values], memory=True)
 
         return types.void(types.int64, words, types.int64), generate
@@ -215,13 +232,16 @@ def storer(dtype: str, width: int) -> Function:
     return store
 
 
+@functools.cache
 def shared_memory() -> Function:
     """() -> the 32-bit address of the block's dynamic shared memory."""
 
     @intrinsic
     def address_of(typing: Any, array: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            generic = builder.ptrtoint(_element(context, builder, array, args[0], _I64(0)), _I64)
+            generic = builder.ptrtoint(
+                context.make_array(array)(context, builder, *args).data, _I64
+            )
             return builder.trunc(
                 _ptx(builder, "cvta.to.shared.u64 $0, $1;", [_I64], [generic]), _I32
             )
@@ -252,6 +272,7 @@ def packet_copier(arithmetic: CudaArithmetic) -> tuple[Function, Function]:
     )
 
 
+@functools.cache
 def unrolled(times: int, body: Function) -> Function:
     """run(arguments) calls body(i, *arguments) for i in range(times), with no loop.
 
@@ -269,5 +290,32 @@ def unrolled(times: int, body: Function) -> Function:
                 context.get_function(function, called)(builder, [_I64(i), *unpacked])
 
         return types.void(arguments), generate
+
+    return run
+
+
+@functools.cache
+def switch(*cases: Function) -> Function:
+    """run(i, arguments) -> cases[i](*arguments), for an i that is known only at run time."""
+
+    @intrinsic
+    def run(typing: Any, i: Any, arguments: Any) -> Any:
+        functions = [typing.resolve_value_type(case) for case in cases]
+        called = [typing.resolve_function_type(one, (*arguments,), {}) for one in functions]
+
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            result = cgutils.alloca_once(builder, context.get_value_type(signature.return_type))
+            unpacked = [builder.extract_value(args[1], k) for k in range(len(arguments))]
+            after = builder.append_basic_block()
+            choice = builder.switch(args[0], after)
+            for k, (function, taken) in enumerate(zip(functions, called, strict=True)):
+                choice.add_case(k, block := builder.append_basic_block())
+                builder.position_at_end(block)
+                builder.store(context.get_function(function, taken)(builder, unpacked), result)
+                builder.branch(after)
+            builder.position_at_end(after)
+            return builder.load(result)
+
+        return called[0].return_type(types.int32, arguments), generate
 
     return run

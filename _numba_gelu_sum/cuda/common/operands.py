@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from numba import cuda
 
 from ...core.jobs import OUT, Terms
 from ...core.operands import Role
@@ -107,7 +106,7 @@ class Operands:
         compute_all = intrinsics.unrolled(width, compute)
 
         def store(load: Any, where: Any) -> None:
-            values = cuda.local.array(width, real)
+            values = intrinsics.registers(width, real)
             compute_all((values, load))
             write(address(where, 0), values, 0)
 
@@ -136,7 +135,7 @@ class Operands:
         add_terms = intrinsics.unrolled(self._width, add_term)
 
         def subtotal(load: Any) -> Any:
-            total = cuda.local.array(1, real)
+            total = intrinsics.registers(1, real)
             total[0] = real(-0.0)  # unlike 0.0, adding it is no instruction
             add_terms((total, load))
             return total[0]
@@ -177,7 +176,7 @@ def one_at_a_time(
     load_rest, store = one.load_rest, one.if_wanted(one.store, one.store_zeros)
 
     def add_element(running: Any, where: Any, scale: Any) -> Any:
-        words = cuda.local.array(length, np.int32)
+        words = intrinsics.registers(length, np.int32)
         load = Load(words, 0, words, 0, scale)
         load_weight(load, where)
         load_rest(load, where)

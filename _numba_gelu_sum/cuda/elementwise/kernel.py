@@ -75,7 +75,7 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
     store_packets = for_each_packet(operands.if_wanted(operands.store, operands.store_zeros))
 
     def gelu_sum_elementwise(addresses: Any, plan: Any) -> None:
-        words = cuda.local.array(batch_words, np.int32)
+        words = intrinsics.registers(batch_words, np.int32)
         hop, whole = index(cuda.blockDim.x * width), index(plan.elements & -width)
         first = index(
             locate(index(cuda.blockIdx.x), plan.block_order)[0] + cuda.threadIdx.x * width

@@ -1,24 +1,19 @@
-"""A planned launch as a cubin. Needs the CUDA compiler but no GPU.
-
-Every private name and layout of numba-cuda that the library relies on is in this file.
-"""
+"""A planned launch as a cubin. Needs the CUDA compiler but no GPU."""
 
 import contextlib
 import functools
 import re
 import struct
-import warnings
-from collections.abc import Callable, Iterator
-from types import SimpleNamespace
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from ...core import disk_cache, process
+from ...core import disk_cache
 from ...core.jobs import OUT, X
 from ...core.operands import ITEMSIZE
 from ..launches import Launch
-from . import toolkit
+from . import internals, toolkit
 from .parameters import parameter_types
 from .ptx_check import read_before_written
 
@@ -73,7 +68,7 @@ def architecture(capability: tuple[int, int]) -> tuple[int, int]:
 
 
 def ptx(launch: Launch, capability: tuple[int, int], plain: PlainKernel) -> str:
-    load_numba_cuda()
+    internals.load_numba_cuda()
     from numba import cuda, typeof, types
 
     from .. import families
@@ -82,14 +77,15 @@ def ptx(launch: Launch, capability: tuple[int, int], plain: PlainKernel) -> str:
         return np.dtype(dtypes).type() if isinstance(dtypes, str) else tuple(map(example, dtypes))
 
     variant = launch.variant
-    with _compiling_for(capability):
+    with internals.compiling_for(capability):
         if variant.family == "plain":
             real = getattr(types, variant.source)
             kernel, signature = plain().py_func, (real[:, :, :], real[:, :])
         else:
             kernel = families.build(variant, capability)
             addresses, arguments = example(parameter_types(launch))
-            signature = typeof(addresses), typeof(launch.arguments._make(arguments))
+            plan = internals.structure_type()([*map(typeof, arguments)], type(launch.arguments))
+            signature = typeof(addresses), plan
         text, _ = cuda.compile(kernel, signature, device=False, abi="numba", cc=capability)
     if registers := read_before_written(text):
         raise RuntimeError(
@@ -137,41 +133,3 @@ def _link(text: str, options: list[str]) -> tuple[bytes, str]:
         ) from error
     finally:
         nvjitlink.destroy(linker)
-
-
-@functools.cache
-def load_numba_cuda() -> None:
-    """Import numba-cuda and its registries, and leave NumPy as found.
-
-    numba-cuda 0.30 uses a timedelta that NumPy 2.5 deprecates, and registers `np.row_stack`,
-    which it no longer has.
-    """
-    with process.undisturbed(), warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)
-        from numba import cuda
-
-        if getattr(cuda, "implementation", None) != "NVIDIA":
-            return
-        missing = "row_stack" not in vars(np)
-        if missing:
-            vars(np)["row_stack"] = lambda arrays: np.vstack(arrays)
-        try:
-            import numba.cuda.np.arrayobj  # noqa: F401
-        finally:
-            if missing:
-                del vars(np)["row_stack"]
-
-
-@contextlib.contextmanager
-def _compiling_for(capability: tuple[int, int]) -> Iterator[None]:
-    """Have device functions target `capability`; left alone, they open a context on GPU 0."""
-    from numba.cuda import dispatcher
-    from numba.cuda.core.compiler_lock import global_compiler_lock
-
-    with global_compiler_lock:
-        original = dispatcher.get_current_device
-        dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=capability)
-        try:
-            yield
-        finally:
-            dispatcher.get_current_device = original

@@ -53,7 +53,8 @@ class Gpu:
         packed, launch_kernel, device = pack(launch), self._launch_kernel, self.device
         config = *launch.grid, 1, *launch.block, 1, launch.shared_bytes, 0, 0, 0
         message = _HEADER.pack(*config, len(packed)) + packed
-        start, slots = slice(len(message)), [(slots[k], *one) for k, one in enumerate(sources)]
+        start, operands = slice(len(message)), launch.operands
+        slots = [(slots[operands[k].role], *source) for k, source in enumerate(sources)]
 
         def run(stream: int, addresses: Sequence[int]) -> None:
             try:
@@ -101,7 +102,8 @@ class Gpu:
             if variant not in self._kernels:
                 code = compiler.cubin(launch, device.capability, self._plain_kernel)
                 layout = parameters_of(launch)
-                slots = [_HEADER_WORDS + slot for slot in layout.address_slots]
+                pairs = zip(variant.accesses, layout.address_slots, strict=True)
+                slots = {access.role: _HEADER_WORDS + slot for access, slot in pairs}
                 self._kernels[variant] = _argument(device.load(*code)), layout.pack, slots
         return self._kernels[variant]
 

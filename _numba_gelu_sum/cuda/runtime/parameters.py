@@ -16,10 +16,12 @@ class Parameters:
 
     def __init__(self, example: Launch) -> None:
         self._bits = example.variant.index_bits
-        self._room = (0,) * len(example.operands)
+        self._room = (0,) * len(example.variant.accesses)
         groups = [at for at, value in enumerate(example.arguments) if isinstance(value, tuple)]
         self._groups = groups[0], groups[-1] + 1
-        self._pack = struct.Struct(_codes(parameter_types(example))).pack
+        addresses, arguments = map(_codes, parameter_types(example))
+        padding = "0q" if {*arguments} & {*"qd"} else ""  # at the end of a C struct
+        self._pack = struct.Struct(addresses + arguments + padding).pack
         self.address_slots = tuple(range(len(self._room)))  # in 64-bit words
 
     def pack(self, launch: Launch) -> bytes:
@@ -50,7 +52,7 @@ def parameter_types(launch: Launch) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
 
     hints = typing.get_type_hints(type(launch.arguments), include_extras=True).values()
     labels = (hint.__metadata__[0] for hint in hints)
-    return ("int64",) * len(launch.operands), tuple(map(dtypes, labels, launch.arguments))
+    return ("int64",) * len(launch.variant.accesses), tuple(map(dtypes, labels, launch.arguments))
 
 
 def _codes(dtypes: Any) -> str:

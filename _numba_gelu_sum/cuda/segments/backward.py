@@ -49,8 +49,8 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
         incoming = addresses[incoming_at] + column[incoming_at]
         incoming_stride = plan.columns[0][FIRST_STRIDE + incoming_at] >> width_log2
 
-        held = cuda.local.array(held_words, np.int32)
-        words = cuda.local.array(batch_words, np.int32)
+        held = intrinsics.registers(held_words, np.int32)
+        words = intrinsics.registers(batch_words, np.int32)
         scale, inside = real(1), False
         while row < stop:
             if row >= end:

@@ -39,7 +39,7 @@ def filler(variant: Variant, arithmetic: CudaArithmetic) -> Function:
         hop = index(cuda.blockDim.x * cuda.blockDim.y)
         first = index(cuda.blockIdx.x - plan.walking_blocks) * FILLS * hop
         first = index(first + cuda.threadIdx.y * cuda.blockDim.x + cuda.threadIdx.x)
-        lengths, words = cuda.local.array(FILLS, index), cuda.local.array(4, word)
+        lengths, words = intrinsics.registers(FILLS, index), intrinsics.registers(4, word)
         look_at_all((lengths, addresses, plan, first, hop))
         for k in range(4):
             words[k] = plan.empty
@@ -49,7 +49,7 @@ def filler(variant: Variant, arithmetic: CudaArithmetic) -> Function:
             if lengths[k] == 0 and index(first + k * hop) < plan.all_cells:
                 store(addresses[OUT] + index(first + k * hop) * cell_bytes, words, 0)
         if bad and addresses[alarm]:
-            one = cuda.local.array(1, np.int32)
+            one = intrinsics.registers(1, np.int32)
             one[0] = 1
             store_one(addresses[alarm], one, 0)
 

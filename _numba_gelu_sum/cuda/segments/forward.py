@@ -109,7 +109,10 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
 
     @jit
     def walk(sums: Any, current: Any, stop: Any, offsets: Any, thread: Any) -> None:
-        (addresses, plan, slot, _, first), words = thread, cuda.local.array(batch_words, np.int32)
+        (addresses, plan, slot, _, first), words = (
+            thread,
+            intrinsics.registers(batch_words, np.int32),
+        )
         x = addresses[X] + locate(slot, plan.columns)[0] + first * plan.x_step
         row = first if is_real(current, plan) or current[_END] < stop else stop
         while row < stop:
@@ -126,7 +129,7 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
     @jit
     def record(current: Any, thread: Any) -> None:
         """The segment at a seam, its length, and the shares in which it begins and ends."""
-        (addresses, plan, _, share, _), words = thread, cuda.local.array(4, np.int64)
+        (addresses, plan, _, share, _), words = thread, intrinsics.registers(4, np.int64)
         words[0], words[1] = current[_SEGMENT], current[_END] - current[_START]
         words[2] = words[3] = share
         if is_real(current, plan):
@@ -137,7 +140,7 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
 
     @jit
     def add_later_pieces(sums: Any, row: Any, end: Any, walk_rows: Any) -> None:
-        walker, rest = cuda.threadIdx.y, cuda.local.array(width, real)
+        walker, rest = cuda.threadIdx.y, intrinsics.registers(width, real)
         for j in range(width):
             rest[j] = real(0)
         while row < end:
@@ -157,7 +160,7 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
         stop = min(index(first + walk_rows), share_end)
         thread = addresses, plan, slot, share, first
         offsets = addresses[offsets_at], plan.offsets_step, plan.entries, plan.rows
-        sums, current = cuda.local.array(width, real), cuda.local.array(4, index)
+        sums, current = intrinsics.registers(width, real), intrinsics.registers(4, index)
 
         current[_SEGMENT], current[_END] = skip(offsets, start_of(share, plan))
         owns_last = False

@@ -22,7 +22,7 @@ def integer_reader(dtype: str, arithmetic: CudaArithmetic) -> Function:
     load, long = intrinsics.loader(dtype, 1, cached=True), dtype == "int64"
 
     def read(address: Any) -> Any:
-        words = cuda.local.array(2, np.int32)
+        words = intrinsics.registers(2, np.int32)
         load(address, words, 0)
         return np.int64(np.uint32(words[0])) | words[1] << 32 if long else words[0]
 

@@ -46,11 +46,11 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
     @jit
     def add_pieces(totals: Any, sums: Any, step: Any, seams: Any, rank: Any, hop: Any) -> None:
         """The piece before the first of these seams, and every `hop`th of those after each."""
-        (first, end), recent = seams, cuda.local.array(width, real)
+        (first, end), recent = seams, intrinsics.registers(width, real)
         for j in range(width):
             recent[j] = real(0)
-        words = cuda.local.array(batch_words, np.int32)
-        before = cuda.local.array(batch_words, np.int32)
+        words = intrinsics.registers(batch_words, np.int32)
+        before = intrinsics.registers(batch_words, np.int32)
         load_rows((before, sums + 2 * first * step, 0, 1 if rank == 0 else 0))
         seam = index(first + rank)
         while seam < end:
@@ -66,7 +66,7 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
         first, slot = locate(index(cuda.blockIdx.x), plan.blocks)
         slot, walker = index(slot + cuda.threadIdx.x), index(cuda.threadIdx.y)
         last = index(min(first + plan.block_seams, plan.seams) - 1)
-        sums, totals = addresses[X] + slot * slot_bytes, cuda.local.array(width, real)
+        sums, totals = addresses[X] + slot * slot_bytes, intrinsics.registers(width, real)
         own, longest = record(addresses, min(first + walker, last)), record(addresses, last)
 
         for j in range(width):

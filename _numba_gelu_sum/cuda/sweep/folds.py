@@ -8,9 +8,11 @@ import math
 
 from ...core.jobs import OUT, PARTIALS, Axis, Reduction, X, bare_sum, merge
 from ...core.operands import ITEMSIZE, PACKET, Operand, Role, accumulator
+from ..general import plan as general
 from ..launches import Launch
 from ..tuning import Tuning
 from . import plan as sweep
+from . import walks
 
 
 def widened(job: Reduction, tuning: Tuning) -> Reduction | None:
@@ -34,8 +36,8 @@ def plan(job: Reduction, wide: Reduction, family: str, tuning: Tuning) -> tuple[
     """The partial sums lie as x does, with fewer rows: a few for each part, and one left over."""
     x, dtype, (rows, steps) = job.operands[X], accumulator(job.terms.dtype), job.reduced[0]
     together, row_bytes = wide.kept[0].size // job.kept[0].size, job.kept[0].size * ITEMSIZE[dtype]
-    work = sweep.measure(wide, family, tuning)
-    walk = sweep.walk_large(wide, work, tuning)
+    work = walks.measure(wide, family, tuning)
+    walk = walks.large(wide, work, tuning)
     left_over = rows % together
     sum_rows = walk.parts * together + bool(left_over)
 
@@ -51,12 +53,14 @@ def plan(job: Reduction, wide: Reduction, family: str, tuning: Tuning) -> tuple[
         return Reduction((source, target), job.terms, kept, (reduced,))
 
     first = into_partials(x, wide, wide.reduced[0], 0)
-    first_pass = sweep.launch(first, work, walk, tuning, together * row_bytes)
+    first_pass = sweep.launch(
+        first, work, walk, tuning, job.operands[OUT].dtype, together * row_bytes
+    )
     launches = [first_pass._replace(partial_bytes=reach)]
     if left_over:
         last_rows = x.moved((rows - left_over) * steps[X])
         rest = into_partials(last_rows, job, Axis(left_over, steps), sum_rows - 1)
-        launches += sweep.plan(rest, "strided", tuning)
+        launches += general.plan(rest, tuning)
     pairs = zip(job.kept, sum_strides, strict=True)
     fold = job._replace(
         operands=(Operand(Role.X, PARTIALS, dtype), job.operands[OUT]),
@@ -64,4 +68,4 @@ def plan(job: Reduction, wide: Reduction, family: str, tuning: Tuning) -> tuple[
         kept=merge([(size, (stride, strides[OUT])) for (size, strides), stride in pairs], 2),
         reduced=(Axis(sum_rows, (row_bytes, 0)),),
     )
-    return *launches, *sweep.plan(fold, "strided", tuning)
+    return *launches, *general.plan(fold, tuning)

@@ -6,7 +6,7 @@ import numpy as np
 from numba import cuda
 
 from ...core.jobs import OUT, Term, X
-from ...core.operands import ITEMSIZE, PACKET
+from ...core.operands import ITEMSIZE, PACKET, accumulator
 from ...numerics.lowering import Function
 from ..common import blocks, intrinsics
 from ..common.intrinsics import FIRST_STRIDE, CudaArithmetic
@@ -66,8 +66,6 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
     add, store = operands.add, operands.store
     held_words, batch_words = lanes * operands.held_words, depth * lanes * operands.words
     start_words, held_room, no_offsets = lanes * arrays, max(held_words, 1), (0,) * arrays
-    write = blocks.writer(variant.target, slot_outputs, arithmetic)
-    write_one = blocks.writer(variant.target, 1, arithmetic) if slot_outputs > 1 else write
     add_slices = blocks.slice_adder(outputs, arithmetic)
     scale = blocks.scaler(outputs, slot_outputs, operands.elements, arithmetic)
 
@@ -121,7 +119,7 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
     @jit
     def add_batch(thread: Any, ahead: Any, walk: Any) -> None:
         """Add `depth` steps, or those before the end. All loads start before any is used."""
-        words, (step, hop, end, _) = cuda.local.array(batch_words, np.int32), walk
+        words, (step, hop, end, _) = intrinsics.registers(batch_words, np.int32), walk
         if early:
             copy_words((words, ahead))
         if in_time:
@@ -167,19 +165,26 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
 
     start_lanes = unrolled(lanes, start_lane)
 
-    @jit
-    def store_lane(lane: Any, out: Any, sums: Any, plan: Any, owned: Any) -> None:
-        (slot, hop, end), stride = owned, plan.output_stride
-        if index(slot + lane * hop) < end:
-            back = overlap(index(slot + lane * hop), plan) if shifted else 0
-            address = out + locate(index(slot + lane * hop), plan.kept)[OUT] - back * stride
-            if slot_outputs == 1 or (plan.wide_store and back == 0):
-                write(address, sums, lane * slot_outputs)
-            else:
-                for k in range(slot_outputs):
-                    write_one(address + k * stride, sums, lane * slot_outputs + k)
+    def storer(dtype: str) -> Function:
+        write, write_one = (blocks.writer(dtype, n, arithmetic) for n in (slot_outputs, 1))
 
-    store_lanes = unrolled(lanes, store_lane)
+        @jit
+        def store_lane(lane: Any, out: Any, sums: Any, plan: Any, owned: Any) -> None:
+            (slot, hop, end), stride = owned, plan.output_stride
+            if index(slot + lane * hop) < end:
+                back = overlap(index(slot + lane * hop), plan) if shifted else 0
+                address = out + locate(index(slot + lane * hop), plan.kept)[OUT] - back * stride
+                if slot_outputs == 1 or (plan.wide_store and back == 0):
+                    write(address, sums, lane * slot_outputs)
+                else:
+                    for k in range(slot_outputs):
+                        write_one(address + k * stride, sums, lane * slot_outputs + k)
+
+        return unrolled(lanes, store_lane)
+
+    sums_dtype = accumulator(variant.terms.dtype)
+    store_results, store_partials = storer(variant.target), storer(sums_dtype)
+    rounds = variant.target != sums_dtype
 
     def gelu_sum_sweep(addresses: Any, plan: Any) -> None:
         slots, steps = plan.slots, plan.steps
@@ -191,9 +196,9 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
         slot = index(slot + cuda.blockIdx.x * lanes * block_slots)
         owned_slots = slot, block_slots, slots
 
-        totals, recent = cuda.local.array(outputs, real), cuda.local.array(outputs, real)
-        starts = cuda.local.array(start_words, np.int64)
-        held = cuda.local.array(held_room, np.int32)
+        totals, recent = intrinsics.registers(outputs, real), intrinsics.registers(outputs, real)
+        starts = intrinsics.registers(start_words, np.int64)
+        held = intrinsics.registers(held_room, np.int32)
         thread = _Thread(recent, starts, held, plan)
         start_lanes((addresses, thread, owned_slots))
         for k in range(outputs):
@@ -212,7 +217,7 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
         end = min(index(first + (long if part < plan.long_parts else short)), steps)
         step = index(first + rank) if slot < slots else end
         carry_mask = index(carry_steps * slices - 1)
-        ahead = cuda.local.array(batch_words, np.int32)
+        ahead = intrinsics.registers(batch_words, np.int32)
         if early:
             load_weights((thread, ahead, (step, slices, end, False)))
         while index(step + lookahead * slices) < end:
@@ -230,8 +235,12 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
         add_slices(totals, slices)
         if rank != 0:
             return
-        scale(totals, held, plan)
-        out = addresses[OUT] + cuda.blockIdx.y * plan.part_stride
-        store_lanes((out, totals, plan, owned_slots))
+        if plan.part_stride == 0:
+            scale(totals, held, plan)
+        if rounds and plan.part_stride == 0:
+            store_results((addresses[OUT], totals, plan, owned_slots))
+        else:
+            out = addresses[OUT] + cuda.blockIdx.y * plan.part_stride
+            store_partials((out, totals, plan, owned_slots))
 
     return gelu_sum_sweep

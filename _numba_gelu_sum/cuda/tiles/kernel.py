@@ -49,7 +49,7 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
         if thread < 2 * edge:  # the elements before and after the whole packets
             at = int32(thread * size + (0 if thread < edge else max(body, tail) - PACKET))
             if first <= at < (min(body, end) if thread < edge else end):
-                words = cuda.local.array(2, np.int32)
+                words = intrinsics.registers(2, np.int32)
                 load_one(base + at, words, 0)
                 put(tile + at, words[0])
                 if size == 8:
@@ -61,7 +61,7 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
     def add_load(at: Any, term: Any, thread: Any) -> Any:
         """`width` terms from the `term`th, whose x is `at` this address in the tile."""
         held, starts, plan = thread
-        load = Load(held, 0, cuda.local.array(load_words, np.int32), 0)
+        load = Load(held, 0, intrinsics.registers(load_words, np.int32), 0)
         where = at, starts, term, plan
         load_weight(load, where)
         if not wanted(load):
@@ -85,8 +85,11 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
         return total
 
     def gelu_sum_tiles(addresses: Any, plan: Any) -> None:
-        x, tile, sums = addresses[X], shared_memory(), cuda.local.array(1, real)
-        held, starts = cuda.local.array(held_room, np.int32), cuda.local.array(arrays, np.int64)
+        x, tile, sums = addresses[X], shared_memory(), intrinsics.registers(1, real)
+        held, starts = (
+            intrinsics.registers(held_room, np.int32),
+            intrinsics.registers(arrays, np.int64),
+        )
         output = index(cuda.blockIdx.x * plan.tile_outputs)
         end = min(index(output + plan.tile_outputs), plan.outputs)
         start = x + output * plan.output_bytes

@@ -60,7 +60,7 @@ def build_forward(variant: Variant, arithmetic: CudaArithmetic) -> Function:
     store_all = intrinsics.unrolled(outputs, store)
 
     def gelu_sum_transposing(addresses: Any, plan: Any) -> None:
-        (in_x, in_out), totals = corner(plan), cuda.local.array(sums, real)
+        (in_x, in_out), totals = corner(plan), intrinsics.registers(sums, real)
         for k in range(sums):
             totals[k] = real(0)
         # The planner keeps this short enough to need no compensation.
@@ -106,11 +106,11 @@ def build_backward(variant: Variant, arithmetic: CudaArithmetic) -> Function:
     fetch_all, stage_all = (intrinsics.unrolled(lanes * width, each) for each in (fetch, stage))
 
     def gelu_sum_transposing_backward(addresses: Any, plan: Any) -> None:
-        (in_x, in_incoming), words = corner(plan), cuda.local.array(incoming_words, np.int32)
+        (in_x, in_incoming), words = corner(plan), intrinsics.registers(incoming_words, np.int32)
         fetch_all((words, plan, addresses[incoming_at] + in_incoming))
         stage_all((words, plan))
         cuda.syncthreads()
-        held = cuda.local.array(held_words, np.int32)
+        held = intrinsics.registers(held_words, np.int32)
         for lane in range(lanes):
             load_held(Load(held, lane, held, 0), share_of_x(lane, plan.along_x)[2])
         walk(held, plan, addresses[X] + in_x, addresses[OUT] + in_x)

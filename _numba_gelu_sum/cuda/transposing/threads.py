@@ -88,7 +88,10 @@ class Patch:
         load_steps, use_steps = map(self._for_each_load, (operands.load_rest, action))
 
         def walk(held: Any, plan: Any, x: Any, out: Any) -> None:
-            offsets, words = cuda.local.array(lanes, index), cuda.local.array(batch_words, np.int32)
+            offsets, words = (
+                intrinsics.registers(lanes, index),
+                intrinsics.registers(batch_words, np.int32),
+            )
             for lane in range(lanes):
                 offsets[lane] = share(lane, plan.along_x)[1]
             step = index(cuda.blockIdx.y * plan.part_steps)

@@ -1,0 +1,106 @@
+"""The general kernel is right for any small job, and so a program waits for few compiles."""
+
+import functools
+import random
+
+import pytest
+import torch
+from cases import (
+    DTYPES,
+    FAMILIES,
+    assert_right,
+    assert_right_gradient,
+    cuda_plan,
+    layouts,
+    request_for,
+    strided_tensor,
+    tuning,
+    views_of,
+    weighted_layouts,
+    weighted_tensors,
+)
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from _numba_gelu_sum.core import passes
+from _numba_gelu_sum.cuda import planner
+from benchmarks.waits import SCENARIOS
+
+
+def variants_of_a_step(x, dim, mean, **others):
+    """Of a forward pass, and of a backward pass for each input that is trained."""
+    inputs = {"x": x} | {name: one for name, one in others.items() if one is not None}
+    request, result = request_for(x.dim(), dim, mean), x.new_empty(x.to("meta").sum(dim).shape)
+    jobs = passes.forward(views_of(**inputs, out=result), request)
+    fuses = functools.partial(planner.fuses, tuning=tuning())
+    trained = [name for name in others if name in inputs and inputs[name].requires_grad]
+    for of in trained or ["x"]:
+        stored = {"stored": x} if [of] == trained[:1] else {}
+        views = views_of(**inputs, incoming=result, out=inputs[of], **stored)
+        jobs += passes.backward(views, request, of, fuses)
+    return {launch.variant for job in jobs for launch in cuda_plan(job)}
+
+
+@pytest.mark.parametrize(("batch", "width"), [(32, 768), (8, 1024), (64, 512)])
+def test_masked_training_needs_three_kernels_and_pauses_once_whatever_the_lengths(batch, width):
+    bias, needs = torch.empty(width).bfloat16().requires_grad_(), set()
+    for length in range(4, 1200, 3):
+        x, mask = bias.new_empty(batch, length, width), torch.ones(batch, length, 1).bool()
+        needs.add(frozenset(variants_of_a_step(x, 1, True, weight=mask, bias=bias)))
+    small, large = sorted(needs, key=len)
+    assert small < large and len(large) == 3
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("name", "most"), [("25 tiny calls", 12), ("300 small calls", 30)])
+def test_small_calls_of_any_kind_share_their_kernels(name, most, seed):
+    rng, variants = random.Random(seed), set()
+    for _ in range(SCENARIOS[name].steps):
+        x, dim, weight, bias = SCENARIOS[name].draw(rng)
+        variants |= variants_of_a_step(x, dim, rng.random() < 0.5, weight=weight, bias=bias)
+    assert len(variants) <= most
+
+
+@pytest.mark.parametrize("case", [case for case in FAMILIES if "d" in case.family][::2], ids=str)
+def test_it_adds_every_term_once(emulator, case):
+    x = case.tensor(torch.bfloat16, "cpu").random_(8, 100)
+    out, launches = emulator.reduce(x, case.dim, out=torch.full(x.sum(case.dim).shape, torch.nan))
+    assert {launch.variant.family for launch in launches} == {"general"}
+    assert torch.equal(out, x.float().sum(case.dim))
+
+
+def test_any_layout(emulator):
+    @settings(max_examples=30)
+    @given(layouts(most_elements=600), st.sampled_from(DTYPES), st.booleans())
+    def check(drawn, dtype, mean):
+        *where, dim = drawn
+        x = strided_tensor(*where, dtype, "cpu")
+        assume(x.numel())
+        result, _ = emulator.reduce(x, dim, mean)
+        assert_right(result, x, dim, mean=mean)
+        gradient, _ = emulator.gradient(result, x, dim, mean)
+        assert_right_gradient(gradient, x, result, dim, mean=mean)
+
+    check()
+
+
+def test_any_operands(emulator):
+    weight_dtypes = st.sampled_from([*DTYPES, torch.bool, torch.int8, torch.int64])
+
+    @settings(max_examples=30)
+    @given(
+        weighted_layouts(most_elements=400), st.sampled_from(DTYPES), weight_dtypes, st.booleans()
+    )
+    def check(drawn, dtype, weight_dtype, mean):
+        x, dim, weight, bias = weighted_tensors(drawn, dtype, weight_dtype, "cpu")
+        others = {"weight": weight, "bias": bias}
+        result, _ = emulator.reduce(x, dim, mean, **others)
+        assert_right(result, x, dim, mean=mean, **others)
+        incoming = torch.randn_like(result)
+        for of, tensor in others.items():
+            if tensor is not None and tensor.is_floating_point():
+                gradient, of_x, _ = emulator.gradient_pair(incoming, x, dim, mean, of, **others)
+                assert_right_gradient(gradient, x, incoming, dim, mean=mean, of=of, **others)
+                assert_right_gradient(of_x, x, incoming, dim, mean=mean, **others)
+
+    check()
