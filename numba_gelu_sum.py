@@ -7,6 +7,7 @@ torch.Size([14, 40])
 """
 
 import math
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from math import nan
@@ -19,7 +20,9 @@ from torch.overrides import handle_torch_function
 
 from _numba_gelu_sum import explain as _explain
 from _numba_gelu_sum.frontend import arguments as _arguments
+from _numba_gelu_sum.frontend import grn as _grn
 from _numba_gelu_sum.frontend import operators as _operators
+from _numba_gelu_sum.frontend import rescaling as _rescaling
 from _numba_gelu_sum.frontend.backends import plain_kernel
 from _numba_gelu_sum.frontend.operations.reductions import reduce as _reduce
 from _numba_gelu_sum.frontend.operations.segments import reduce as _reduce_segments
@@ -28,12 +31,15 @@ from _numba_gelu_sum.frontend.torch_internals import never_traced
 
 __version__ = "0.2.0"
 __all__ = [
+    "GeluGRN",
     "GeluMean",
     "GeluSum",
     "ModelNew",
     "decompositions",
     "explain",
+    "fuse_grn",
     "gelu_mean",
+    "gelu_rescale",
     "gelu_segment_mean",
     "gelu_segment_sum",
     "gelu_sum",
@@ -206,6 +212,38 @@ def gelu_segment_mean(
     return _reduce_segments(x, offsets, True, approximate, check, empty, dtype)
 
 
+def gelu_rescale(
+    x: Tensor,
+    dim: _Dim,
+    function: Callable[[Tensor], Any],
+    *,
+    statistic: str = "mean",
+    approximate: str = "none",
+) -> Tensor:
+    """`g * scale + shift` for `g = F.gelu(x)`, which is never stored.
+
+    Args:
+        x: A float tensor of any shape and strides.
+        dim: The axes over which the statistic of g is taken. They stay, with size 1.
+        function: Differentiable PyTorch code, which is called once with the statistic in float32,
+            or float64 for a float64 x. It returns `scale` or `(scale, shift)`: float tensors that
+            broadcast to the statistic's shape.
+        statistic: "mean", or "norm" for the L2 norm.
+        approximate: As for `gelu_sum`.
+
+    Returns:
+        A tensor with x's shape, dtype and memory order.
+
+    >>> gelu_rescale(torch.tensor([[8.0, 24.0]]), 1, torch.reciprocal)
+    tensor([[0.5000, 1.5000]])
+    """
+    if type(x) is not Tensor and (proxies := _fx(x)):
+        first, second = _rescaling.statistic_alone, _rescaling.rescaled_alone
+        found = handle_torch_function(first, proxies, x, dim, statistic, approximate)
+        return handle_torch_function(second, proxies, x, dim, approximate, function(found), found)
+    return _rescaling.rescale(x, dim, function, statistic, approximate)
+
+
 def _fx(*arrays: Any) -> list[Proxy]:
     """torch.fx's stand-ins among the arrays. It records a call that has any as a whole."""
     return [array for array in arrays if isinstance(array, Proxy)]
@@ -269,6 +307,55 @@ class ModelNew(GeluSum):
 
     def __init__(self) -> None:
         super().__init__()
+
+
+class GeluGRN(torch.nn.Module):
+    """GELU and then ConvNeXt V2's global response normalisation, by `gelu_rescale`.
+
+    With n the norm of `g = F.gelu(x)` over all axes but the batch and the channels, it gives
+    `g + weight * g * n / (n.mean(channels) + eps) + bias`. Channels are the last axis, or axis 1.
+
+    >>> GeluGRN(64)(torch.randn(8, 7, 7, 64)).shape
+    torch.Size([8, 7, 7, 64])
+    """
+
+    rank: int | None = None  # `fuse_grn` sets 4: at any other, the modules that it replaces differ
+
+    def __init__(
+        self,
+        channels: int,
+        *,
+        eps: float = 1e-6,
+        channels_last: bool = True,
+        approximate: str = "none",
+    ) -> None:
+        super().__init__()
+        self.eps, self.channels_last = float(eps), _arguments.flag(channels_last, "channels_last")
+        self.approximate = _arguments.checked_form(approximate)
+        self.weight = torch.nn.Parameter(torch.zeros(operator.index(channels)))
+        self.bias = torch.nn.Parameter(torch.zeros(channels))
+
+    def extra_repr(self) -> str:
+        options = f"channels_last={self.channels_last}, approximate={self.approximate!r}"
+        return f"{self.weight.numel()}, eps={self.eps}, {options}"
+
+    def forward(self, x: Tensor) -> Tensor:
+        given = x, self.weight, self.bias, self.eps, self.channels_last, self.approximate, self.rank
+        if type(x) is not Tensor and (proxies := _fx(x)):
+            return handle_torch_function(_grn.gelu_grn, proxies, *given)
+        return _grn.gelu_grn(*given)
+
+
+def fuse_grn(model: torch.nn.Module) -> list[str]:
+    """Have a ConvNeXt V2 of timm or transformers run each GELU and its GRN as one `GeluGRN`.
+
+    The model changes in place, and keeps its parameter objects and its `state_dict`. A block that
+    cannot be shown to compute the same, as one with a hook or an active dropout, is left alone.
+
+    Returns:
+        The names of the modules whose GELU and GRN were replaced.
+    """
+    return _grn.fuse(model, GeluGRN)
 
 
 def explain(x: Any, dim: _Dim = 0, *, weight: Any = None, bias: Any = None) -> str:

@@ -4,7 +4,7 @@ It shares no formula with the kernels. `F.gelu` would not do: it is NaN at -inf.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -75,13 +75,42 @@ def gradient_error(
         exact, size = share * exact, share.abs() * size
     else:
         exact, size = _masked(w, share * slope(z, approximate)), _masked(w, share).abs()
-    shape = (1,) * (x.dim() - result.dim()) + result.shape
-    shared = [d for d, length in enumerate(shape) if length != x.shape[d]]
-    exact, size = (t.expand(x.shape) for t in (exact, size))
-    if shared:
-        exact, size = _sum(exact, shared, x.dtype), size.sum(shared, True)
-    result = result.reshape(shape)
+    exact, size = _shared_sums(exact, size, result.shape, x)
     return _error(result, exact, TOLERANCE[x.dtype] * size)
+
+
+def rescale_errors(
+    x: Tensor, dim: Any, found: Mapping[str, Tensor], statistic: str, approximate: str = "none"
+) -> dict[str, float]:
+    """`sum_error` for each pass of `gelu_rescale`, given what that pass was given.
+
+    `found` has the "statistic", "scale", "result" and any "shift". Their gradients, and x's, may
+    follow as "of statistic" and so on.
+    """
+    got = {name: tensor.detach().double() for name, tensor in found.items()}
+    (z, size, _), s, scale = _operands(x, None, None), got["statistic"], got["scale"]
+    g, count = gelu(z, approximate), _sum(z.new_ones(()).expand_as(z), dim, x.dtype)
+    if statistic == "mean":
+        wanted = {"statistic": (_sum(g, dim, x.dtype) / count, size.sum(dim, True) / count)}
+    else:
+        wanted = {"statistic": (_sum(g * g, dim, x.dtype).sqrt(), (size**2).sum(dim, True).sqrt())}
+    shift = got.get("shift", z.new_zeros(()))
+    wanted["result"] = g * scale + shift, size * scale.abs() + shift.abs()
+    if "of result" in got:
+        outer, pull = got["of result"], got.get("of statistic", z.new_zeros(()))
+        wanted["of scale"] = _shared_sums(outer * g, outer.abs() * size, scale.shape, x)
+        wanted["of shift"] = _shared_sums(outer, outer.abs(), shift.shape, x)
+        pull = pull / count if statistic == "mean" else torch.where(s == 0, 0, pull / s)
+        through, reach = (
+            (pull, pull.abs()) if statistic == "mean" else (pull * g, pull.abs() * size)
+        )
+        exact = slope(z, approximate) * (outer * scale + through)
+        wanted["of x"] = exact, (outer * scale).abs() + reach
+    return {
+        name: _error(found[name], exact, TOLERANCE[x.dtype] * bound.nan_to_num(0))
+        for name, (exact, bound) in wanted.items()
+        if name in found
+    }
 
 
 def segment_error(
@@ -139,6 +168,15 @@ def _sum(terms: Tensor, dim: Any, judged: torch.dtype) -> Tensor:
     grid = (4 * terms.abs().sum(dim, True)).log2().ceil().exp2().nan_to_num(0, 0)
     coarse = terms + grid - grid
     return coarse.sum(dim, True) + (terms - coarse).nan_to_num(0).sum(dim, True)
+
+
+def _shared_sums(terms: Tensor, sizes: Tensor, shape: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Both, added up over the elements of x that share one of an operand with this shape."""
+    padded = (1,) * (x.dim() - len(shape)) + shape
+    terms, sizes = terms.expand(x.shape), sizes.expand(x.shape)
+    if shared := [d for d, length in enumerate(padded) if length != x.shape[d]]:
+        terms, sizes = _sum(terms, shared, x.dtype), sizes.sum(shared, True)
+    return terms.reshape(shape), sizes.reshape(shape)
 
 
 def _masked(weight: Tensor, terms: Tensor) -> Tensor:

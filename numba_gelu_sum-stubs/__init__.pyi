@@ -21,12 +21,15 @@ from torch import Tensor
 
 __version__: str
 __all__ = [
+    "GeluGRN",
     "GeluMean",
     "GeluSum",
     "ModelNew",
     "decompositions",
     "explain",
+    "fuse_grn",
     "gelu_mean",
+    "gelu_rescale",
     "gelu_segment_mean",
     "gelu_segment_sum",
     "gelu_sum",
@@ -109,6 +112,15 @@ def gelu_segment_mean(
 def gelu_segment_mean(
     x: _CudaArray, offsets: _CudaArray, **options: Unpack[_SegmentMeanOptions]
 ) -> Any: ...
+def gelu_rescale(
+    x: Tensor,
+    dim: _Dim,
+    function: Callable[[Tensor], Tensor | tuple[Tensor, Tensor | None]],
+    *,
+    statistic: Literal["mean", "norm"] = "mean",
+    approximate: _Form = "none",
+) -> Tensor: ...
+def fuse_grn(model: torch.nn.Module) -> list[str]: ...
 def gelu_sum_plain(x: Tensor) -> Tensor: ...
 def load_kernel() -> Any: ...
 def explain(
@@ -151,3 +163,20 @@ class GeluMean(_GeluReduction):
 
 class ModelNew(GeluSum):
     def __init__(self) -> None: ...
+
+class GeluGRN(torch.nn.Module):
+    weight: torch.nn.Parameter
+    bias: torch.nn.Parameter
+    eps: float
+    channels_last: bool
+    approximate: _Form
+    rank: int | None
+    def __init__(
+        self,
+        channels: int,
+        *,
+        eps: float = 1e-6,
+        channels_last: bool = True,
+        approximate: _Form = "none",
+    ) -> None: ...
+    def __call__(self, x: Tensor) -> Tensor: ...

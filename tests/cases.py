@@ -200,7 +200,12 @@ def tuned(**changes):
 
 
 def planned_as_large(large=True, **changes):
-    """Give inputs that are small enough to test in numbers the plans of large or medium ones."""
+    """Give inputs that are small enough to test in numbers the plans of large ones.
+
+    False gives them those of medium ones, and None leaves them their own.
+    """
+    if large is None:
+        return tuned(**changes)
     sizes = ["small_elements", "cached_elements", "far_outputs"]
     sizes += ["patch_outputs", "patch_outputs_per_step"]
     return tuned(**dict.fromkeys(sizes if large else [], 0), general_elements=0, **changes)

@@ -17,12 +17,14 @@ from unittest import mock
 import numba
 import numpy as np
 import torch
-from cases import request_for, tuning, views_of
+from cases import request_for, tuned, tuning, views_of
 
 from _numba_gelu_sum.core import passes, program, segments
 from _numba_gelu_sum.core.operands import ITEMSIZE, extent, result_shape
 from _numba_gelu_sum.cuda import families, planner
 from _numba_gelu_sum.cuda.runtime import parameters
+from _numba_gelu_sum.frontend import backends
+from _numba_gelu_sum.frontend import tensors as direct
 from _numba_gelu_sum.numerics.arithmetic import WORD, Arithmetic
 
 _thread = threading.local()
@@ -252,6 +254,9 @@ class _Backend:
     def plan(self, job):
         return planner.plan(job, tuning(4)._replace(plain_terms=-1))  # the simulator tests that one
 
+    def fuses(self, job):
+        return planner.fuses(job, tuning())
+
     def load(self, launch, sources):
         self.launches.append(launch)
         return lambda stream, given: _run(launch, [given[k] + offset for k, offset in sources])
@@ -264,6 +269,28 @@ class _Backend:
 
     def read(self, address, length):
         return ctypes.string_at(address, length)
+
+
+@contextlib.contextmanager
+def in_place_of_the_cpu():
+    """Have calls on CPU tensors run the GPU's kernels."""
+    run, allocate = direct.TensorPlan.run, direct.allocate_on_cpu
+
+    def register(tensor):
+        _regions.append((tensor.data_ptr(), tensor.data_ptr() + extent(views_of(x=tensor)["x"])[1]))
+        return tensor
+
+    def run_within_bounds(plan, addresses):
+        _regions[:] = [(at, at + one[-1]) for at, one in zip(addresses, plan.memory, strict=True)]
+        plan.allocate = lambda *layout: register(allocate(*layout).fill_(99))
+        return run(plan, addresses)
+
+    with (
+        mock.patch.object(backends, "backend", lambda device: _Backend()),
+        mock.patch.object(direct.TensorPlan, "run", run_within_bounds),
+        tuned(),  # which forgets all plans, before and after
+    ):
+        yield
 
 
 def _emulate(jobs_of, request, **tensors):

@@ -14,6 +14,7 @@ import time
 import traceback
 from concurrent.futures import ProcessPoolExecutor
 
+import rescale_cases
 import torch
 
 from _numba_gelu_sum import reference
@@ -42,12 +43,13 @@ class Case:
         self.result_dtype = draw.choice(FLOATS) if self.rarely() else self.dtype
         self.inputs = {"x": self.laid_out(2 * self.normal(shape), self.dtype)}
         self.keepdim = draw.random() < 0.2
-        if shape and draw.random() < 0.2:
+        self.rescales = draw.random() < 0.2
+        if shape and not self.rescales and draw.random() < 0.2:
             self.add_offsets(shape[0])
         else:
             axes = draw.sample(range(len(shape)), min(len(shape), draw.choice([1, 1, 1, 2, 4])))
             self.dim = tuple(sorted(axes))
-            self.add_weight_and_bias(shape)
+            (self.add_scale_and_shift if self.rescales else self.add_weight_and_bias)(shape)
 
     def rarely(self):
         return self.draw.random() < 0.12 and not self.quick
@@ -110,8 +112,30 @@ class Case:
             if 0 not in x.stride() and draw.random() < 0.3:
                 x.masked_fill_(weight == 0, draw.choice([math.nan, math.inf, -math.inf]))
 
+    def add_scale_and_shift(self, shape):
+        self.result_dtype, self.statistic = self.dtype, "mean" if self.mean else "norm"
+        dtype = torch.promote_types(self.dtype, torch.float32)
+        for name in ("scale", "shift")[: self.draw.randint(1, 2)]:
+            own = [1 if d in self.dim else self.draw.choice([n, n, 1]) for d, n in enumerate(shape)]
+            self.inputs[name] = self.laid_out(self.normal(own), dtype)
+
+    def rescale(self, incoming):
+        x, scale, shift = map(self.inputs.get, ("x", "scale", "shift"))
+        if incoming is None:
+            alike = self.draw.random() < 0.7
+            incoming = (
+                torch.randn_like(x) if alike else self.laid_out(self.normal(x.shape), x.dtype)
+            )
+        how = self.statistic, self.options["approximate"]
+        found = rescale_cases.observed(x, self.dim, scale, shift, incoming, *how)
+        self.errors = functools.cache(lambda: reference.rescale_errors(x, self.dim, found, *how))
+        given = "scale", "shift", "of result", "of statistic"
+        return incoming, {name: one.detach() for name, one in found.items() if name not in given}
+
     def call(self, incoming=None):
         """The result, the incoming gradient, and the gradient of each input that is trained."""
+        if self.rescales:
+            return self.rescale(incoming)
         given, options = self.inputs, self.options | {"dtype": self.result_dtype}
         if "offsets" in given:
             result = (gelu_segment_mean if self.mean else gelu_segment_sum)(**given, **options)
@@ -126,6 +150,8 @@ class Case:
 
     def error(self, name, got, incoming):
         """As a fraction of the promised bound."""
+        if self.rescales:
+            return self.errors()[name]
         given, options = dict(self.inputs), self.options | {"mean": self.mean}
         x, offsets = given.pop("x").detach(), given.pop("offsets", None)
         if name == "result" and offsets is None:
@@ -144,7 +170,8 @@ class Case:
         for tensor in [one for one in floats if self.draw.random() < 0.8] or floats:
             tensor.requires_grad_()
         incoming, outcomes = self.call()
-        assert outcomes["result"].dtype == self.result_dtype and outcomes["result"].is_contiguous()
+        assert outcomes["result"].dtype == self.result_dtype
+        assert self.rescales or outcomes["result"].is_contiguous()
         for name, got in outcomes.items():
             error = self.error(name, got, incoming)
             assert error <= 1, f"{name}: {error:.3g} times the bound"

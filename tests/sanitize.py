@@ -3,11 +3,11 @@
 With the arguments I and N, it runs only every Nth check from the Ith.
 """
 
-import contextlib
 import functools
 import itertools
 import sys
 
+import rescale_cases
 import torch
 from cases import (
     AWKWARD,
@@ -29,14 +29,9 @@ from segment_cases import LENGTHS, assert_right_with_gradient, offsets_of, wild_
 from numba_gelu_sum import gelu_mean, gelu_segment_sum, gelu_sum
 
 
-def planned_as(large, **changes):
-    """`large` is None for the plans that a small input really gets."""
-    return contextlib.nullcontext() if large is None else planned_as_large(large, **changes)
-
-
 def dense(case, dtype, large, **changes):
     x = case.tensor(dtype, "cuda").requires_grad_()
-    with planned_as(large, **changes):
+    with planned_as_large(large, **changes):
         result = gelu_sum(x, case.dim)
         incoming = torch.randn_like(result)
         (gradient,) = torch.autograd.grad(result, x, incoming)
@@ -49,8 +44,13 @@ def weighted(case, varying):
     shapes = operand_shapes(case)
     x, bias = case.tensor(torch.bfloat16, "cuda"), torch.randn(shapes["kept"], device="cuda")
     weight = weights(shapes[varying], torch.bool if varying == "all" else x.dtype, "cuda")
-    with planned_as({"all": True, "reduced": False, "kept": None}[varying]):
+    with planned_as_large({"all": True, "reduced": False, "kept": None}[varying]):
         assert_right_with_gradients(gelu_mean, x, case.dim, weight, bias)
+
+
+def rescaled(case, dtype, large):
+    with planned_as_large(large):
+        rescale_cases.assert_right(case.tensor(dtype, "cuda"), case.dim, "norm")
 
 
 def segments(width, dtype):
@@ -77,6 +77,8 @@ def checks():
     cases = *SMALL_OF_EACH, *(case for case in FAMILIES if case.split)
     for arguments in itertools.product(cases, ("all", "reduced", "kept")):
         yield functools.partial(weighted, *arguments)
+    for case, large in itertools.product(cases, (None, True)):
+        yield functools.partial(rescaled, case, torch.bfloat16, large)
 
 
 if __name__ == "__main__":

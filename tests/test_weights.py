@@ -1,6 +1,5 @@
 """`weight` and `bias`: values, masks, means, gradients, memory and errors, on both devices."""
 
-import contextlib
 import math
 
 import numpy as np
@@ -57,7 +56,7 @@ def test_each_family_weighs_every_term_once(device, case, varying):
     bias = torch.empty(shapes["kept" if varying == "reduced" else "reduced"], device=device)
     wanted = (weight * (x + bias.random_(5))).sum(case.dim)
     x[(weight == 0).expand_as(x)] = NAN
-    with planned_as_large() if varying != "kept" else contextlib.nullcontext():
+    with planned_as_large(varying != "kept" or None):
         result = gelu_sum(x, case.dim, dtype=torch.float32, weight=weight, bias=bias)
     assert torch.equal(result, wanted)
 

@@ -4,8 +4,11 @@ A call with a new shape pays for this file and a planner, so both prefer loops t
 """
 
 import math
+from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from enum import StrEnum
+from itertools import accumulate, pairwise
+from operator import mul
 from typing import Literal, NamedTuple
 
 from .operands import ITEMSIZE, Operand, Role, View, accumulator, dense_strides
@@ -29,6 +32,12 @@ class Term(StrEnum):
     GELU = "gelu"
     SLOPE = "slope"  # the derivative by x or the bias
     WEIGHT_SLOPE = "weight slope"  # the derivative by the weight
+    SQUARE = "square"
+    RESCALED = "rescaled"
+    GAIN_SLOPE = "gain slope"  # the derivatives of a rescaled term: by the gain,
+    SHIFT_SLOPE = "shift slope"  # by the shift,
+    MEAN_SLOPE = "mean slope"  # and by x, with the share that passes through either statistic
+    NORM_SLOPE = "norm slope"
 
 
 class Terms(NamedTuple):
@@ -38,6 +47,11 @@ class Terms(NamedTuple):
     stored: Term | None
     form: str  # "none" or "tanh", as in `approximate`
     dtype: str  # whose accuracy they keep
+    also_summed: Term | None = None  # into a second result, by a back end that `fuses` the two
+
+    @property
+    def sums(self) -> tuple[Term, ...]:
+        return tuple([term for term in (self.summed, self.also_summed) if term])
 
     @property
     def maskable(self) -> bool:
@@ -60,6 +74,7 @@ class Reduction(NamedTuple):
     divisor: int = 1
     scale: float = 1.0  # of each term, in a job that stores one
     empty: float = math.nan  # the result where a sum and its DIVISOR are both 0
+    second_offset: int = 0  # from each result to the one that is `also_summed`
     kind: Literal["reduction"] = "reduction"
 
 
@@ -182,9 +197,23 @@ def elementwise(views: Mapping[Role, View], terms: Terms, scale: float) -> Eleme
     return Elementwise(tuple(operands), terms, tuple(axes), scale)
 
 
+def shared_axes(job: Elementwise) -> list[tuple[int, tuple[int, ...]]]:
+    """With a stride for every operand. One ends wherever one of any operand's own axes does."""
+    starts = [[*accumulate([axis.size for axis in own], mul, initial=1)] for own in job.axes]
+    shared = []
+    for start, end in pairwise(sorted({start for own in starts for start in own})):
+        strides = []
+        for own, axes in zip(starts, job.axes, strict=True):
+            a = bisect_right(own, start) - 1
+            strides.append(axes[a].strides[0] * (start // own[a]))
+        shared.append((end // start, tuple(strides)))
+    return shared
+
+
 def partial_bytes(job: Reduction) -> int:
     """The scratch that one part of a split reduction fills."""
-    return count(job.kept) * ITEMSIZE[accumulator(job.terms.dtype)]
+    sums = count(job.kept) * (2 if job.terms.also_summed else 1)
+    return sums * ITEMSIZE[accumulator(job.terms.dtype)]
 
 
 def scratch_end(job: Job) -> int:
@@ -213,12 +242,17 @@ def split(job: Reduction, parts: int, keep_divisor: bool = False) -> tuple[Reduc
     for a, (size, strides) in enumerate(job.kept):
         into_partials.append(Axis(size, (strides[X], dense[a], *strides[OUT + 1 : last])))
         from_partials.append((size, (dense[a], strides[OUT], *strides[end:])))
+    second_offset = 0
+    if job.terms.also_summed:  # to the second pass, the two results are one more axis
+        second_offset = partial_bytes(job) // 2
+        from_partials.append((2, (second_offset, job.second_offset)))
     first = Reduction(
         (job.operands[X], Operand(Role.OUT, PARTIALS, dtype), *job.operands[OUT + 1 : last]),
         job.terms,
         tuple(into_partials),
         tuple([Axis(size, strides[:last]) for size, strides in job.reduced]),
         scale=job.scale,
+        second_offset=second_offset,
     )
     operands = Operand(Role.X, PARTIALS, dtype), job.operands[OUT], *job.operands[end:]
     second = job._replace(

@@ -25,6 +25,9 @@ class Role(StrEnum):
     TOTAL = "total"  # the sum of a weighted mean's weights, which divides each term
     DIVISOR = "divisor"  # the same, where it divides the finished sum
     CENTRE = "centre"  # a weighted mean's own value
+    GAIN = "gain"  # what GELU is rescaled by
+    SHIFT = "shift"  # what is then added; in a backward pass, the statistic's gradient
+    NORM = "norm"  # the statistic, where it is one
     OFFSETS = "offsets"
     ALARM = "alarm"  # a word to set if the offsets are bad, or a null address
     PIECES = "pieces"  # the partial sums of the segments that cross a seam
@@ -83,6 +86,14 @@ def dense_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
 def dense_view(array: str, dtype: str, shape: tuple[int, ...]) -> View:
     """A contiguous array as any allocator returns it: aligned to a packet."""
     return View(array, dtype, shape, dense_strides(shape, ITEMSIZE[dtype]))
+
+
+def broadcast(view: View, rank: int) -> View:
+    """With x's rank, and stride 0 wherever it has size 1."""
+    strides = [0 if size == 1 else view.strides[d] for d, size in enumerate(view.shape)]
+    added = rank - len(strides)
+    shape = (1,) * added + view.shape
+    return View(view.array, view.dtype, shape, (0,) * added + (*strides,), view.phase, view.offset)
 
 
 def extent(view: View) -> tuple[int, int]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from . import jobs
 from .jobs import Job, Reduction, Term, Terms
-from .operands import Role, View, result_shape
+from .operands import Role, View, broadcast, result_shape
 from .scratch import Roles, Scratch, Shape, constant_axes
 
 _LARGE = 1 << 18  # elements of x, from which two stages pay
@@ -61,7 +61,7 @@ def backward(
 
     A further view, "stored", gets x's as well: in the same job if the back end `fuses` that.
     """
-    x, out = views["x"], _broadcast(views["out"], len(views["x"].shape))
+    x, out = views["x"], broadcast(views["out"], len(views["x"].shape))
     scratch = Scratch(x)
     if 0 in out.shape:
         return []
@@ -161,7 +161,7 @@ def _sum_into_out(
 def _optional_roles(views: Mapping[str, View]) -> Roles:
     rank = len(views["x"].shape)
     roles = Role.WEIGHT, Role.BIAS, Role.STORED
-    return {role: _broadcast(views[role], rank) for role in roles if role in views}
+    return {role: broadcast(views[role], rank) for role in roles if role in views}
 
 
 def _without(roles: Roles, *unwanted: Role) -> Roles:
@@ -172,14 +172,6 @@ def _alike(a: View, b: View) -> bool:
     return a.phase == b.phase and all(
         a.strides[d] == b.strides[d] for d, n in enumerate(a.shape) if n > 1
     )
-
-
-def _broadcast(view: View, rank: int) -> View:
-    """With x's rank, and stride 0 wherever it has size 1."""
-    strides = [0 if size == 1 else view.strides[d] for d, size in enumerate(view.shape)]
-    added = rank - len(strides)
-    shape = (1,) * added + view.shape
-    return View(view.array, view.dtype, shape, (0,) * added + (*strides,), view.phase, view.offset)
 
 
 def _along_x(result: View, request: Request) -> View:

@@ -24,6 +24,7 @@ from .intrinsics import doubles_at, pointer_to, prefetcher, words_at
 from .launches import AHEAD, BLOCK, SCALE, Variant
 from .vectors import only, store
 
+_INTO_BUFFERS = None, Term.IDENTITY, Term.GELU  # the stored terms of loops that write no new array
 # Loops share their helpers, each of which takes a tenth of a second to compile.
 _arithmetic = functools.cache(CpuArithmetic)
 
@@ -91,11 +92,11 @@ def _wide_lanes(real: Any) -> int:
 
 
 def _prefetcher(variant: Variant, lanes: int) -> Function:
-    """Prefetches a block of the next stretch, of x and of any gradient. Sums are in the cache."""
+    """Prefetches a block of the next stretch, of x and of any result as large."""
     summed, stored = variant.terms.summed, variant.terms.stored
     (_, x), (_, out) = variant.operands[X], variant.operands[OUT]
     x_size = 0 if Term.IDENTITY in (summed, stored) else ITEMSIZE[x]
-    out_size = ITEMSIZE[out] if stored == Term.SLOPE else 0
+    out_size = 0 if stored in _INTO_BUFFERS else ITEMSIZE[out]
     prefetch_x, prefetch_out = prefetcher(lanes * x_size), prefetcher(lanes * out_size)
 
     def ahead(target: Any, stretches: Any, length: Any, first: Any) -> None:
@@ -107,10 +108,10 @@ def _prefetcher(variant: Variant, lanes: int) -> Function:
 
 def _term(variant: Variant) -> Function:
     """term(stretches, i) -> real."""
-    (summed, stored, form, _), arithmetic = variant.terms, _arithmetic(variant.terms.dtype)
+    (summed, stored, form, *_), arithmetic = variant.terms, _arithmetic(variant.terms.dtype)
     real, operands = arithmetic.real, enumerate(variant.operands)
     elements = {role: _element(k, dtype, arithmetic) for k, (role, dtype) in operands if k != OUT}
-    if stored == Term.SLOPE:
+    if stored not in _INTO_BUFFERS:
         elements[Role.SCALE] = arithmetic.jit(lambda at, i: real(doubles_at(at)[SCALE]))
     add_term = terms.adder(summed or stored or Term.IDENTITY, form, elements, arithmetic)
     nothing = terms.nothing(elements, arithmetic)

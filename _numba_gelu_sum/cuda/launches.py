@@ -103,7 +103,7 @@ def way_to_read(operand: Operand, width: int, stride: int, others: Iterable[int]
 def reduction_accesses(
     job: Reduction, x_way: str, width: int, axes: tuple[Axis, ...], aligned: bool
 ) -> tuple[Access, ...]:
-    """For loads along the first of `axes`. Unless those are `aligned`, only x's can be wide."""
+    """For loads along the first of `axes`. Unless `aligned`, only those like x's are wide."""
     x, out, *further = job.operands
     accesses = [Access(x.role, x.dtype, x_way), Access(out.role, out.dtype)]
     for k, operand in enumerate(further, len(accesses)):
@@ -111,11 +111,19 @@ def reduction_accesses(
         way = way_to_read(operand, width, along, others)
         if way == "wide" and not aligned:
             way = "gather"
+        if way == "gather" and x_way == "wide" and _lies_as_x(job, k):
+            way = "wide"
         # A sum of one term gains nothing by holding, and so needs no kernel of its own.
         constant = count(job.reduced) > 1 and not any([axis.strides[k] for axis in job.reduced])
         held = constant or operand.role == Role.DIVISOR
         accesses.append(Access(operand.role, operand.dtype, way, held))
     return tuple(accesses)
+
+
+def _lies_as_x(job: Reduction, k: int) -> bool:
+    x, operand = job.operands[X], job.operands[k]
+    alike = (operand.dtype, operand.phase) == (x.dtype, x.phase)
+    return alike and all([strides[k] == strides[X] for _, strides in job.kept + job.reduced])
 
 
 def in_units_of(width: int, axes: tuple[Axis, ...]) -> tuple[Axis, ...]:

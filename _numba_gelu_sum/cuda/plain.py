@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..core.jobs import OUT, Axis, Reduction, Term, X, count
+from ..core.jobs import OUT, Axis, Reduction, Term, Terms, X, count
 from ..core.operands import accumulator, ceil_div
 from .launches import Launch, Variant, wide_accesses
 from .tuning import Tuning
@@ -19,7 +19,7 @@ class Arguments(NamedTuple):
 def fits(job: Reduction, tuning: Tuning) -> bool:
     return (
         job.reduced[0].size <= tuning.plain_terms
-        and job.terms == (Term.GELU, None, "none", accumulator(job.terms.dtype))
+        and job.terms == Terms(Term.GELU, None, "none", accumulator(job.terms.dtype))
         and job.operands[X].dtype == job.operands[OUT].dtype
         and (len(job.operands), len(job.reduced), job.repeats, job.divisor) == (2, 1, 1, 1)
         and len(job.kept) <= 2

@@ -38,7 +38,9 @@ def plan(job: Job, tuning: Tuning) -> tuple[Launch, ...]:
 
 
 def fuses(job: Reduction, tuning: Tuning) -> bool:
-    """A term is stored as x is loaded. For a large x, that pays only in whole packets."""
+    """Only a sweep has two sums. To store as well pays only in whole packets, or for a small x."""
+    if job.terms.also_summed:
+        return _family(job, tuning) != "general"
     return _family(job, tuning) in ("general", "columns", "rows", "ragged")
 
 
@@ -60,7 +62,7 @@ def _tuned_family(job: Reduction, tuning: Tuning) -> str:
         return "plain"
     if _in_packets(job.kept + job.reduced, size, x.phase):
         return "columns"
-    if tiles.fits(job, tuning):
+    if job.terms.summed != Term.GAIN_SLOPE and tiles.fits(job, tuning):  # which stage x alone
         return "tiles"
     if _in_packets(job.reduced + job.kept, size, x.phase):
         return "rows"
@@ -95,6 +97,10 @@ def _narrow_family(job: Reduction, tuning: Tuning) -> str:
 def _for_elementwise(job: Elementwise, tuning: Tuning) -> tuple[Launch, ...]:
     if count(job.axes[X]) <= tuning.general_elements:
         return general.plan(job, tuning)
+    if job.terms.stored != Term.SLOPE:
+        walk = sweep.holding(job, tuning)
+        held = walk and _tuned_family(walk, tuning) == "columns"
+        return (sweep.storing(walk, tuning) if walk and held else elementwise.plan(job, tuning),)
     incoming = position(job.operands, Role.INCOMING)
     (_, (stride,)), *others = job.axes[incoming]
     size = ITEMSIZE[job.operands[incoming].dtype]

@@ -77,19 +77,22 @@ def same_shape(shape: Sequence[int], wanted: Sequence[int]) -> bool:
 
 
 def check_broadcasts(shape: Sequence[int], x_shape: Sequence[int], argument: str) -> None:
-    missing = len(x_shape) - len(shape)
-    if missing >= 0 and _broadcasts(shape, x_shape[missing:]):
+    if broadcasts(shape, x_shape):
         return
+    missing = len(x_shape) - len(shape)
     message = f"{argument} must broadcast to x's shape {tuple(x_shape)}, got {tuple(shape)}"
     for added in range(missing, 0, -1):  # it may be meant for earlier axes
-        if _broadcasts(shape, x_shape[missing - added : -added]):
+        if broadcasts(shape, x_shape[:-added]):
             raise ValueError(f"{message}; did you mean {argument}[...{', None' * added}]?")
     raise ValueError(message)
 
 
-def _broadcasts(shape: Sequence[int], target: Sequence[int]) -> bool:
+def broadcasts(shape: Sequence[int], target: Sequence[int]) -> bool:
+    missing = len(target) - len(shape)
     # Equality first: it is what a compiler knows of two sizes that it leaves open.
-    return all(may_hold(size == target[d]) or may_hold(size == 1) for d, size in enumerate(shape))
+    return missing >= 0 and all(
+        may_hold(size == target[missing + d]) or may_hold(size == 1) for d, size in enumerate(shape)
+    )
 
 
 def flag(value: Any, argument: str) -> bool:

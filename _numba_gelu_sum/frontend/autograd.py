@@ -25,6 +25,9 @@ class GeluReduce(torch.autograd.Function):
         operation, request, names = ctx.call.operation, ctx.call.request, ctx.names
         given = dict(zip(names, ctx.saved_tensors))  # noqa: B905 (`strict` is slow to pass)
         given["incoming"] = incoming
+        if operation.gradients:
+            wanted = [name for k, name in enumerate(names) if ctx.needs_input_grad[1 + k]]
+            return None, *map(operation.gradients(given, request, wanted).get, names)
         visible = is_dynamo_compiling() or is_grad_enabled()
         route = operation.through_operator if visible else _eager_backward
         _, for_x, *for_others = ctx.needs_input_grad

@@ -18,11 +18,17 @@ Tensors = Mapping[str, Tensor]
 Shape = tuple[int, ...]
 
 
+def _as_a_sum(x: Tensor, request: Any) -> torch.dtype:
+    """CUDA's autocast widens a sum, and leaves a mean alone."""
+    widened = x.is_cuda and torch.is_autocast_enabled("cuda") and not request.mean
+    return torch.float32 if widened and x.dtype != torch.float64 else x.dtype
+
+
 @dataclass(frozen=True, eq=False)
 class Operation:
     """Its routes, fake kernels, autograd, plan keys and lowering are all derived from this."""
 
-    # A named tuple of its options, named as in its schemas. It also tells whether it is a `mean`.
+    # A named tuple of its options, named as in its schemas.
     request: Callable[..., Any]
     # What its arrays may hold, where that is not floats.
     dtypes: Mapping[str, Accepted]
@@ -34,10 +40,16 @@ class Operation:
     through_operator: Callable[[Tensors, "Call"], Any]
     # (tensors, request, accurate) -> the result in PyTorch operations. See `unfused`.
     unfused: Callable[[Tensors, Any, bool], Tensor]
-    # (tensors, request, an input's name) -> its gradient, likewise.
-    unfused_gradient: Callable[[Tensors, Any, str], Tensor]
     # vmap's rule: (tensors with the batch first, call, the names that vary) -> results, their axis.
     batched: Callable[[Tensors, "Call", Container[str]], tuple[Any, int]]
+    # (tensors, request, an input's name) -> its gradient, unfused, for a backward operator.
+    unfused_gradient: Any = None
+    # In place of a backward operator: (tensors, request, the names wanted) -> their gradients.
+    gradients: Callable[[Tensors, Any, list[str]], Tensors] | None = None
+    # (x, request) -> the result's dtype, if the call names none.
+    default_dtype: Callable[[Tensor, Any], torch.dtype] = _as_a_sum
+    # request -> whether the result has x's shape, dtype and memory order. If not, it is contiguous.
+    like_x: Callable[[Any], bool] = lambda request: False
     # DTensor's: (x's rank, request) -> for each axis that may be sharded, the result's or None.
     sharded: Callable[[int, Any], Mapping[int, int | None]] | None = None
 
@@ -49,6 +61,10 @@ class Call(NamedTuple):
     request: Any
     dtype: Any  # of the result; None for the default
     of: tuple[str, ...] = ()  # in a backward pass, the one or two inputs whose gradients it gives
+
+    def models(self) -> tuple[str, ...]:
+        """The inputs that its results are laid out like, unless its one result is contiguous."""
+        return self.of or (("x",) if self.operation.like_x(self.request) else ())
 
 
 def unpack(question: tuple[Any, ...], arrays: tuple[Any, ...]) -> tuple[Call, dict[str, Any]]:
@@ -72,10 +88,7 @@ def check_tensors(call: Call, tensors: Tensors) -> tuple[Call, Shape]:
     for name in call.of:
         if name == "incoming" or name not in tensors or not tensors[name].is_floating_point():
             raise ValueError(f"of must name a float input that is given, got {name!r}")
-    dtype = x.dtype if call.dtype is None else call.dtype
-    if call.dtype is None and x.is_cuda and torch.is_autocast_enabled("cuda"):
-        # CUDA's autocast widens a sum, and leaves a mean alone.
-        dtype = dtype if call.request.mean or dtype == torch.float64 else torch.float32
+    dtype = call.operation.default_dtype(x, call.request) if call.dtype is None else call.dtype
     return check_shapes(call, tensors, dtype)
 
 
@@ -97,7 +110,8 @@ def unfused_results(call: Call, tensors: Tensors, accurate: bool) -> Any:
     """Of a checked call, as its operator returns them."""
     operation, request, dtype, of = call
     if not of:
-        return operation.unfused(tensors, request, accurate).to(dtype).contiguous()
+        result = operation.unfused(tensors, request, accurate).to(dtype)
+        return result if operation.like_x(request) else result.contiguous()
     found = [operation.unfused_gradient(tensors, request, name) for name in of]
     return as_returned([one.to(tensors[of[k]].dtype) for k, one in enumerate(found)])
 

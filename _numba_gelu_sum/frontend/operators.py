@@ -110,8 +110,8 @@ class Operator:
     def fake_kernel(self, *args: Any) -> Any:
         call, given = self.parse(args)
         call, shape = check_tensors(call, given)
-        gradients = [torch.empty_like(given[name]) for name in call.of]
-        return as_returned(gradients or [given["x"].new_empty(shape, dtype=call.dtype)])
+        alike = [torch.empty_like(given[name]) for name in call.models()]
+        return as_returned(alike or [given["x"].new_empty(shape, dtype=call.dtype)])
 
     @entry_point
     def autograd_kernel(self, keys: Any, *args: Any) -> Any:

@@ -42,7 +42,7 @@ def eager(question: tuple[Any, ...], arrays: tuple[Any, ...]) -> Any:
             call, _ = check_tensors(call, given)
             _check_memory(given)
             operators.prepare_for_dtensors(arrays)
-            return _through_pytorch(call, given)
+            return through_pytorch(call, given)
         ready = tensors.plan_anew(question, call, given)
 
     plan, addresses = ready
@@ -56,7 +56,7 @@ def eager(question: tuple[Any, ...], arrays: tuple[Any, ...]) -> Any:
         return out
     if plan.requires_grad and is_grad_enabled():
         if plan.has_inference:  # autograd cannot save that as it is
-            return _through_pytorch(plan.call, unpack(question, arrays)[1])
+            return through_pytorch(plan.call, unpack(question, arrays)[1])
         return record((plan.call, plan.names, plan.run, addresses), *arrays)
     return plan.run(addresses)
 
@@ -66,15 +66,15 @@ def traced(question: tuple[Any, ...], arrays: tuple[Any, ...]) -> Any:
     if not isinstance(arrays[0], Tensor):
         return torch.compiler.disable(eager)(question, arrays)
     call, given = unpack(question, arrays)
-    return _through_pytorch(check_tensors(call, given)[0], given)
+    return through_pytorch(check_tensors(call, given)[0], given)
 
 
-def _through_pytorch(call: Call, arrays: Tensors) -> Tensor:
+def through_pytorch(call: Call, arrays: Tensors) -> Tensor:
     """The routes that an interceptor can see."""
     if "out" in arrays:
         _check_recording(arrays.values())
         inputs = {name: tensor for name, tensor in arrays.items() if name != "out"}
-        return arrays["out"].copy_(_through_pytorch(call, inputs))
+        return arrays["out"].copy_(through_pytorch(call, inputs))
     if not has_kernels(arrays["x"]) or exporting_to_onnx():
         return unfused_results(call, arrays, accurate=False)
     return call.operation.through_operator(arrays, call)

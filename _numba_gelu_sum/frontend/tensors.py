@@ -38,11 +38,11 @@ class TensorPlan(plans.Plan):
             extent = check_storage(tensor, view)
             memory.append((len(views) - 1, view.phase, ITEMSIZE[view.dtype], extent))
         results, layouts = {}, []  # the shape, strides and dtype of each, to allocate
-        for name, of in zip(("out", "stored"), call.of, strict=False):
-            gradient = torch.empty_like(tensors[of])  # only to learn PyTorch's choice of strides
-            results[name] = interfaces.describe_by_strides(gradient, name)[1]
-            layouts.append((tuple(gradient.shape), gradient.stride(), gradient.dtype))
-        if not call.of and "out" not in tensors:
+        for name, model in zip(("out", "stored"), call.models(), strict=False):
+            alike = torch.empty_like(tensors[model])  # only to learn PyTorch's choice of strides
+            results[name] = interfaces.describe_by_strides(alike, name)[1]
+            layouts.append((tuple(alike.shape), alike.stride(), alike.dtype))
+        if not results and "out" not in tensors:
             results["out"] = operands.dense_view("out", NAMES[call.dtype], shape)
             layouts.append((shape, operands.dense_strides(shape, 1), call.dtype))
         super().__init__(call, views, results, x.get_device())

@@ -160,6 +160,13 @@ def constant_for_dynamo(function: _Function) -> _Function:
     return function
 
 
+@constant_for_dynamo
+def takes_autograd_functions() -> bool:
+    """Transforms and forward mode refuse a plain one, and an export loses its backward pass."""
+    others = _transforms() or _forward_ad._current_level >= 0 or _jit_tracing()
+    return not (others or torch.compiler.is_exporting())
+
+
 def try_before_dispatch(operator: Any, attempt: Callable[[Any], Any]) -> None:
     """Have a call of our `operator` from Python return what `attempt` does, unless that is None."""
     dispatch = vars(operator).get("_op")

@@ -90,3 +90,9 @@ def quotient(sums: Tensor, totals: Tensor, empty: float) -> Tensor:
     """With `empty` in place of 0 / 0, which then passes no gradient."""
     nothing = (totals == 0) & (sums == 0)
     return torch.where(nothing, empty, sums / torch.where(nothing, 1, totals))
+
+
+def with_rank(tensor: Tensor, rank: int, at: int = 0) -> Tensor:
+    for _ in range(rank - tensor.dim()):
+        tensor = tensor.unsqueeze(at)
+    return tensor

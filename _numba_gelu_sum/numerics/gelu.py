@@ -9,6 +9,7 @@ Nothing cancels, so the negative tail keeps its digits. t is clamped at a point 
 has underflowed to exactly 0, which gives the limits at both infinities.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -24,6 +25,7 @@ _LINEAR = 2 * math.sqrt(2 / math.pi)  # the tanh form's S is sigmoid(_LINEAR * x
 _CUBIC = 0.044715 * _LINEAR
 
 
+@functools.cache
 def value(form: str, arithmetic: Arithmetic) -> Function:
     """x -> gelu(x), as accurate as `arithmetic.dtype` needs."""
     far, tail_and_lower = _formula(form, arithmetic, fitted=True)
@@ -37,6 +39,7 @@ def value(form: str, arithmetic: Arithmetic) -> Function:
     return arithmetic.jit(gelu)
 
 
+@functools.cache
 def slope(form: str, arithmetic: Arithmetic) -> Function:
     """x -> gelu'(x)."""
     far, tail_and_lower = _formula(form, arithmetic, fitted=form == "none")

@@ -5,7 +5,8 @@
     WEIGHT_SLOPE   incoming * scale / total * (gelu(z) - centre)
 
 A zero weight leaves the first two out, whatever the others hold. The third takes an inf or NaN
-under a zero weight as 0, and leaves out a mean that has no weight at all.
+under a zero weight as 0, and leaves out a mean that has no weight at all. The terms of
+`gelu_rescale` are in `rescaled`.
 
 An *element* is a compiled function (load, j) -> real. The kernel decides what `load` and j mean.
 """
@@ -16,7 +17,7 @@ from typing import Any
 
 from ..core.jobs import Term
 from ..core.operands import Role
-from . import gelu
+from . import gelu, rescaled
 from .arithmetic import Arithmetic
 from .lowering import Function
 
@@ -36,6 +37,8 @@ def adder(
 
     Without `zeros`, the kernel itself skips every zero weight.
     """
+    if term not in _FACTORS:
+        return rescaled.adder(term, form, elements, arithmetic)
     jit, multiply_add, select = arithmetic.jit, arithmetic.multiply_add(), arithmetic.select()
     value, factor = _value(term, form, elements, arithmetic), _factor(term, elements, arithmetic)
     if factor is None:
@@ -61,16 +64,11 @@ def nothing(elements: Elements, arithmetic: Arithmetic) -> Any:
     return arithmetic.real(0.0 if Role.WEIGHT in elements else -0.0)
 
 
-@functools.cache
-def _function(term: Term, form: str, arithmetic: Arithmetic) -> Function:
-    if term == Term.IDENTITY:
-        return arithmetic.jit(lambda x: x)
-    return (gelu.slope if term == Term.SLOPE else gelu.value)(form, arithmetic)
-
-
 def _value(term: Term, form: str, elements: Elements, arithmetic: Arithmetic) -> Function:
     jit, x = arithmetic.jit, elements[Role.X]
-    apply = _function(Term.GELU if term == Term.WEIGHT_SLOPE else term, form, arithmetic)
+    if term == Term.IDENTITY:
+        return x
+    apply = (gelu.slope if term == Term.SLOPE else gelu.value)(form, arithmetic)
     if bias := elements.get(Role.BIAS):
         value = jit(lambda load, j: apply(x(load, j) + bias(load, j)))
     else:

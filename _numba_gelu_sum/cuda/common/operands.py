@@ -17,7 +17,8 @@ from .reader import Load, Reader
 
 # (the operand's position in the job, its access) -> address(where, j), of element j of a load.
 Addressing = Callable[[int, Access], Function]
-_READ = Role.X, Role.WEIGHT, Role.BIAS, Role.INCOMING, Role.TOTAL, Role.DIVISOR, Role.CENTRE
+_READ = {Role.X, Role.WEIGHT, Role.BIAS, Role.INCOMING, Role.TOTAL, Role.DIVISOR, Role.CENTRE}
+_READ |= {Role.GAIN, Role.SHIFT, Role.NORM}
 
 
 class Operands:
@@ -31,7 +32,7 @@ class Operands:
         settle        completes a shifted operand of a wanted load
         store         writes the stored term of a wanted load, and `store_zeros` that of any other
 
-    add(running, load, j) adds the summed term of element j.
+    add(running, load, j) adds the summed term of element j, and `adders` has one for each sum.
     """
 
     def __init__(
@@ -63,7 +64,7 @@ class Operands:
                 loads[role] = reader.loader(address)
             if left_in_row and access.way == "pair":
                 counter = reader.row_counter(left_in_row(positions[role]))
-                loads[role] = self._each([loads[role], counter])
+                loads[role] = self.each([loads[role], counter])
             self.elements[role] = reader.element()
         if terms.stored:
             self.elements[Role.SCALE] = jit(lambda load, j: load.scale)
@@ -76,16 +77,17 @@ class Operands:
         held = [role for role, one in readers.items() if one.access.held]
         first = [Role.WEIGHT] if mask and not mask.access.held else []
         self.weight_words = sum(readers[role].registers for role in first)
-        self.load_held = self._each(loads[role] for role in held)
-        self.load_weight = self._each(loads[role] for role in first)
+        self.load_held = self.each(loads[role] for role in held)
+        self.load_weight = self.each(loads[role] for role in first)
         rest = [loads[role] for role in readers if role not in held + first]
-        self.load_rest = self.if_wanted(self._each(rest))
-        self.settle = self._each(settles)
+        self.load_rest = self.if_wanted(self.each(rest))
+        self.settle = self.each(settles)
 
-        self.add = jit(lambda running, load, j: running)
-        if terms.summed:
-            self.add = adder(terms.summed, terms.form, self.elements, arithmetic, zeros)
-        self.store = self.store_zeros = self._each([])
+        self.adders = [
+            adder(one, terms.form, self.elements, arithmetic, zeros) for one in terms.sums
+        ]
+        self.add = self.adders[0] if self.adders else jit(lambda running, load, j: running)
+        self.store = self.store_zeros = self.each([])
         if terms.stored:
             k = positions.get(Role.STORED, OUT)
             target = accesses[k].dtype, addressing(k, accesses[k]._replace(way="wide"))
@@ -114,7 +116,7 @@ class Operands:
 
     def if_wanted(self, action: Function, otherwise: Function | None = None) -> Function:
         """One of two functions of (load, where). Without a mask, the second is not compiled."""
-        wanted, otherwise = self.wanted, otherwise or self._each([])
+        wanted, otherwise = self.wanted, otherwise or self.each([])
 
         def choose(load: Any, where: Any) -> None:
             if wanted(load):
@@ -124,9 +126,9 @@ class Operands:
 
         return self._arithmetic.jit(choose) if self._masked else action
 
-    def subtotal(self) -> Function:
+    def subtotal(self, add: Function) -> Function:
         """subtotal(load) -> the sum of its terms."""
-        add, real = self.add, self._arithmetic.real
+        real = self._arithmetic.real
 
         @self._arithmetic.jit
         def add_term(j: Any, total: Any, load: Any) -> None:
@@ -142,7 +144,9 @@ class Operands:
 
         return self._arithmetic.jit(subtotal)
 
-    def _each(self, actions: Iterable[Function]) -> Function:
+    def each(self, actions: Iterable[Function]) -> Function:
+        """Functions of two arguments, in turn."""
+
         def both(first: Function, second: Function) -> Function:
             def in_turn(load: Any, where: Any) -> None:
                 first(load, where)

@@ -12,18 +12,21 @@ from ...numerics.terms import adder
 from ..common import blocks, intrinsics
 from ..common.intrinsics import FIRST_STRIDE, CudaArithmetic
 from ..launches import Variant
-from .plan import BARE_DEPTH, DTYPES, FIELD_BITS, READ, ROLES, TERMS
+from .plan import BARE_DEPTH, DTYPES, FIELD_BITS, REPERTOIRES
 
-_DIVISOR, _OUT, _STORED = map(ROLES.index, (Role.DIVISOR, Role.OUT, Role.STORED))
-_FIRST_FLOAT = ROLES.index(Role.BIAS)  # only the operands before it can be integers
-_ROLES, _VALUES = len(ROLES), len(READ) + 1  # the last value is the scale
-_WORDS = 2 * max(_ROLES, BARE_DEPTH)  # two for each element
+_ADDED = Role.BIAS, Role.CENTRE, Role.SHIFT  # the other operands are factors
 
 
 def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
     real, index, locate = arithmetic.real, intrinsics.integer(variant.index_bits), intrinsics.locate
     jit, int32, carry = arithmetic.jit, intrinsics.integer(32), arithmetic.carry()
     registers, switch = intrinsics.registers, intrinsics.switch
+    (terms, read), arrays = REPERTOIRES[variant.terms.summed], len(variant.accesses)
+    divisor_at, out_at, stored_at = map(variant.position, (Role.DIVISOR, Role.OUT, Role.STORED))
+    first_float = (
+        2 if Role.WEIGHT in read else 0
+    )  # a weight, or x in a sum of those, is of any type
+    length, room = len(read) + 1, 2 * max(arrays, BARE_DEPTH)  # two words for each element
     load_1, load_2, load_4, load_8 = (intrinsics.loader(f"int{n}", 1) for n in (8, 16, 32, 64))
     decode_any, decode_float = (switch(*map(arithmetic.decoder, each)) for each in (DTYPES, FLOATS))
     write_as = switch(*(blocks.writer(dtype, 1, arithmetic) for dtype in FLOATS))
@@ -48,15 +51,15 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
         if field(plan.itemsizes, k) == 0:
             return absent
         dtype, word = field(plan.dtypes, k), (bits(words, k),)
-        return decode_any(dtype, word) if k < _FIRST_FLOAT else decode_float(dtype, word)
+        return decode_any(dtype, word) if k < first_float else decode_float(dtype, word)
 
     def element(k: int) -> Function:
         return jit(lambda values, j: values[k])
 
-    elements = {role: element(k) for k, role in enumerate((*READ, Role.SCALE))}
-    add = switch(*(adder(term, variant.terms.form, elements, arithmetic) for term in TERMS))
+    elements = {role: element(k) for k, role in enumerate((*read, Role.SCALE))}
+    add = switch(*(adder(term, variant.terms.form, elements, arithmetic) for term in terms))
     # What stands in for an operand that the job lacks, and changes nothing.
-    neutral = tuple(real(0 if role in (Role.BIAS, Role.CENTRE) else 1) for role in READ)
+    neutral = tuple(real(0 if role in _ADDED else 1) for role in read)
 
     @jit
     def load_operand(k: Any, plan: Any, starts: Any, offsets: Any, words: Any) -> None:
@@ -66,20 +69,22 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
     def decode_operand(k: Any, plan: Any, words: Any, values: Any) -> None:
         values[k] = decode(plan, words, k, neutral[k])
 
-    load_all = intrinsics.unrolled(len(READ), load_operand)
-    decode_all = intrinsics.unrolled(len(READ), decode_operand)
+    load_all = intrinsics.unrolled(len(read), load_operand)
+    decode_all = intrinsics.unrolled(len(read), decode_operand)
 
     @jit
     def add_step(running: Any, step: Any, starts: Any, plan: Any) -> Any:
-        words, values = registers(_WORDS, np.int32), registers(_VALUES, real)
+        words, values = registers(room, np.int32), registers(length, real)
         offsets = locate(step, plan.reduced)
         load_all((plan, starts, offsets, words))
         decode_all((plan, words, values))
-        values[_VALUES - 1] = plan.scale
+        values[length - 1] = plan.scale
         running = add(plan.summed, (running, values, 0))
-        if field(plan.itemsizes, _STORED):
+        if field(plan.itemsizes, stored_at):
             values[X] = add(plan.stored, (real(0), values, 0))
-            write_as(field(plan.dtypes, _STORED), (starts[_STORED] + offsets[_STORED], values, X))
+            write_as(
+                field(plan.dtypes, stored_at), (starts[stored_at] + offsets[stored_at], values, X)
+            )
         return running
 
     load_sum = intrinsics.loader(variant.terms.dtype, 1)
@@ -87,7 +92,7 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
 
     @jit
     def add_bare_steps(running: Any, x: Any, stride: Any, walk: Any) -> Any:
-        (step, hop, end), words = walk, registers(_WORDS, np.int32)
+        (step, hop, end), words = walk, registers(room, np.int32)
         for d in range(BARE_DEPTH):
             words[2 * d] = words[2 * d + 1] = 0
             if index(step + d * hop) < end:
@@ -104,11 +109,11 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
         group = index(group + cuda.blockIdx.x * int32(cuda.blockDim.y >> plan.slices_log2))
         slot = index(group * cuda.blockDim.x + cuda.threadIdx.x)
         offsets = locate(min(slot, index(plan.slots - 1)), plan.kept)
-        starts, words = registers(_ROLES, np.int64), registers(_WORDS, np.int32)
-        for k in range(_ROLES):
+        starts, words = registers(arrays, np.int64), registers(room, np.int32)
+        for k in range(arrays):
             starts[k] = addresses[k] + offsets[k]
-        if field(plan.itemsizes, _DIVISOR):
-            load_sum(starts[_DIVISOR], words, 2 * _DIVISOR)
+        if field(plan.itemsizes, divisor_at):
+            load_sum(starts[divisor_at], words, 2 * divisor_at)
 
         first = index(cuda.blockIdx.y * plan.part_steps)
         end = min(index(first + plan.part_steps), plan.steps)
@@ -127,9 +132,9 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
         sums[0] = total + recent
         add_slices(sums, slices)
         if rank == 0 and slot < plan.slots:
-            divisor = decode(plan, words, _DIVISOR, plan.divisor)
+            divisor = decode(plan, words, divisor_at, plan.divisor)
             sums[0] = plan.empty if sums[0] == divisor == 0 else sums[0] / divisor * plan.repeats
-            out = starts[_OUT] + cuda.blockIdx.y * plan.part_stride
-            write_as(field(plan.dtypes, _OUT), (out, sums, 0))
+            out = starts[out_at] + cuda.blockIdx.y * plan.part_stride
+            write_as(field(plan.dtypes, out_at), (out, sums, 0))
 
     return gelu_sum_general

@@ -1,8 +1,6 @@
 """A job as data for the general kernel."""
 
-from bisect import bisect_right
-from itertools import accumulate, pairwise
-from operator import mul
+import functools
 from typing import NamedTuple
 
 from ...core import jobs
@@ -12,15 +10,34 @@ from ..launches import Access, Axes, Index, Int32, Int64, Launch, Real, Variant,
 from ..sweep import walks
 from ..tuning import Tuning
 
-# The kernel knows each of these by its position here.
-READ = Role.X, Role.WEIGHT, Role.BIAS, Role.INCOMING, Role.TOTAL, Role.CENTRE  # for each term
-ROLES = *READ, Role.DIVISOR, Role.OUT, Role.STORED
-DTYPES, TERMS = (*ITEMSIZE,), (*Term,)
+DTYPES = (*ITEMSIZE,)  # the kernel knows each by its position, as it does roles and terms
 FIELD_BITS = 4  # for each role, in `dtypes` and `itemsizes`
 BARE_DEPTH = 8  # loads in flight, where there is nothing to do but add them up
 _RANK = 4  # each group is padded to a multiple of so many axes
-_NO_AXIS = Axis(1, (0,) * len(ROLES))
-_ACCESSES = {real: tuple(Access(role, real) for role in ROLES) for real in ("float32", "float64")}
+
+
+class Repertoire(NamedTuple):
+    """All that one variant can do. One for everything would be slower to compile and to run."""
+
+    terms: tuple[Term, ...]
+    read: tuple[Role, ...]  # for each term
+
+    @property
+    def roles(self) -> tuple[Role, ...]:
+        return *self.read, Role.DIVISOR, Role.OUT, Role.STORED
+
+
+_SUMS = Repertoire(
+    (Term.IDENTITY, Term.GELU, Term.SLOPE, Term.WEIGHT_SLOPE),
+    (Role.X, Role.WEIGHT, Role.BIAS, Role.INCOMING, Role.TOTAL, Role.CENTRE),
+)
+_RESCALING = Repertoire(
+    (Term.SQUARE, Term.RESCALED, Term.GAIN_SLOPE, Term.MEAN_SLOPE, Term.NORM_SLOPE),
+    (Role.X, Role.INCOMING, Role.GAIN, Role.SHIFT, Role.NORM),
+)
+REPERTOIRES: dict[Term | None, Repertoire] = {
+    term: one for one in (_SUMS, _RESCALING) for term in one.terms
+}
 
 
 class Arguments(NamedTuple):
@@ -57,32 +74,25 @@ def plan(job: Reduction | Elementwise, tuning: Tuning) -> tuple[Launch, ...]:
 
 
 def _is_bare(job: Reduction) -> bool:
-    summed, _, _, dtype = job.terms
-    return (summed, job.operands[X].dtype, len(job.reduced)) == (Term.IDENTITY, dtype, 1)
+    sums = job.terms.summed == Term.IDENTITY and job.operands[X].dtype == job.terms.dtype
+    return sums and len(job.reduced) == 1
 
 
 def _as_sums_of_one_term(job: Elementwise) -> Reduction:
-    """An axis ends wherever one of any operand's own does."""
-    starts = [[*accumulate([axis.size for axis in own], mul, initial=1)] for own in job.axes]
-    cuts, kept = sorted({cut for own in starts for cut in own}), []
-    for cut, end in pairwise(cuts):
-        strides = []
-        for own, axes in zip(starts, job.axes, strict=True):
-            a = bisect_right(own, cut) - 1
-            strides.append(axes[a].strides[0] * (cut // own[a]))
-        kept.append((end // cut, tuple(strides)))
     terms, operands = job.terms._replace(summed=job.terms.stored, stored=None), job.operands
-    one_step = jobs.merge([], len(operands))
-    return Reduction(operands, terms, jobs.merge(kept, len(operands)), one_step, scale=job.scale)
+    kept, one_step = (jobs.merge(axes, len(operands)) for axes in (jobs.shared_axes(job), []))
+    return Reduction(operands, terms, kept, one_step, scale=job.scale)
 
 
 def _launch(
     job: Reduction, work: walks.Work, walk: walks.Walk, tuning: Tuning, part_stride: int = 0
 ) -> Launch:
+    (summed, stored, form, dtype, _), (_, _, across, slices, groups, parts, cuts) = job.terms, walk
+    terms, roles, real = REPERTOIRES[summed].terms, REPERTOIRES[summed].roles, accumulator(dtype)
     dtypes = itemsizes = 0
-    columns = [-1] * len(ROLES)  # of a job's strides, to which a 0 is added for those it lacks
+    columns = [-1] * len(roles)  # of a job's strides, to which a 0 is added for those it lacks
     for k, operand in enumerate(job.operands):
-        at = ROLES.index(operand.role)
+        at = roles.index(operand.role)
         columns[at] = k
         dtypes |= DTYPES.index(operand.dtype) << FIELD_BITS * at
         itemsizes |= ITEMSIZE[operand.dtype] << FIELD_BITS * at
@@ -90,14 +100,11 @@ def _launch(
 
     def for_all_roles(axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
         own = [Axis(size, (*map((*strides, 0).__getitem__, columns),)) for size, strides in axes]
-        return *own, *[_NO_AXIS] * (rank - len(axes))
+        return *own, *[Axis(1, (0,) * len(roles))] * (rank - len(axes))
 
-    (summed, stored, form, dtype), (_, _, across, slices, groups, parts, cuts) = job.terms, walk
-    real = accumulator(dtype)
     bits = index_bits(max(work.slots, count(job.reduced)), job.kept + job.reduced, tuning)
-    accesses, terms = _ACCESSES[real], Terms(None, None, form, real)
     return Launch(
-        Variant("general", terms, accesses, index_bits=bits, ranks=(rank, rank)),
+        _variant(terms[0], form, real, bits, rank),
         job.operands,
         (ceil_div(work.slots, across * groups), parts),
         (across, slices * groups),
@@ -105,8 +112,16 @@ def _launch(
         Arguments(
             *(part_stride, dtypes, itemsizes, for_all_roles(job.kept), for_all_roles(job.reduced)),
             *(work.slots, work.steps, cuts[1], slices.bit_length() - 1),
-            *(TERMS.index(summed), TERMS.index(stored or summed), _is_bare(job)),
+            *(terms.index(summed), terms.index(stored or summed), _is_bare(job)),
             *(job.repeats, job.divisor, job.scale, job.empty),
         ),
         parts * part_stride,
     )
+
+
+@functools.cache
+def _variant(first: Term, form: str, real: str, bits: int, rank: int) -> Variant:
+    """The first of its terms stands for a repertoire."""
+    accesses = tuple([Access(role, real) for role in REPERTOIRES[first].roles])
+    terms = Terms(first, None, form, real)
+    return Variant("general", terms, accesses, index_bits=bits, ranks=(rank, rank))

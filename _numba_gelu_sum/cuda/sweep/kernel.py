@@ -36,7 +36,8 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
     ragged, shifted = variant.family == "ragged", variant.family == "shifted"
     columns = shifted or variant.family == "columns"
     slot_outputs, arrays = variant.slot_outputs, len(variant.accesses)
-    outputs, width_log2 = lanes * slot_outputs, width.bit_length() - 1
+    results, width_log2 = len(variant.terms.sums), width.bit_length() - 1
+    outputs = max(results, 1) * lanes * slot_outputs  # the sums of a second result come last
 
     @jit
     def element_stride(plan: Any, k: Any) -> Any:
@@ -62,8 +63,7 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
         return max(0, index((divide(slot, plan.kept[0])[1] + 1) * width - plan.columns))
 
     operands = Operands(variant.accesses, width, addressing, variant.terms, arithmetic)
-    load_held, settle = operands.load_held, operands.settle
-    add, store = operands.add, operands.store
+    load_held, settle, store = operands.load_held, operands.settle, operands.store
     held_words, batch_words = lanes * operands.held_words, depth * lanes * operands.words
     start_words, held_room, no_offsets = lanes * arrays, max(held_words, 1), (0,) * arrays
     add_slices = blocks.slice_adder(outputs, arithmetic)
@@ -87,22 +87,29 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
 
         return unrolled(depth, at_step)
 
-    @jit
-    def add_column(j: Any, sums: Any, load: Any) -> None:
-        k = load.lane * slot_outputs + j
-        sums[k] = add(sums[k], load, j)
+    def summer(result: int, add: Function) -> Function:
+        """add_terms(sums, load)."""
+        subtotal = operands.subtotal(add)
 
-    add_columns, subtotal = unrolled(slot_outputs, add_column), operands.subtotal()
-    one_term_each = slot_outputs == width
+        @jit
+        def add_column(j: Any, sums: Any, load: Any) -> None:
+            k = (result * lanes + load.lane) * slot_outputs + j
+            sums[k] = add(sums[k], load, j)
+
+        def add_row(sums: Any, load: Any) -> None:
+            sums[result * lanes + load.lane] += subtotal(load)
+
+        add_columns = unrolled(slot_outputs, add_column)
+        return jit(
+            add_row if slot_outputs < width else lambda sums, load: add_columns((sums, load))
+        )
+
+    add_terms = operands.each(summer(*each) for each in enumerate(operands.adders))
 
     @jit
     def add_load(load: Any, where: Any) -> None:
-        thread, _, _ = where
         settle(load, where)
-        if one_term_each:
-            add_columns((thread.sums, load))
-        else:
-            thread.sums[load.lane] += subtotal(load)
+        add_terms(where[0].sums, load)
         store(load, where)
 
     load_weights, load_steps = map(for_each_load, (operands.load_weight, operands.load_rest))
@@ -138,17 +145,21 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
 
         return jit(address)
 
-    add_element = one_at_a_time(variant.accesses, edge_addressing, variant.terms, arithmetic)
+    def edge_adder(result: int, term: Term) -> Function:
+        terms = variant.terms._replace(summed=term)
+        add_element = one_at_a_time(variant.accesses, edge_addressing, terms, arithmetic)
 
-    @jit
-    def add_edges(starts: Any, plan: Any, head: Any, packets: Any, rank: Any, slices: Any) -> Any:
-        """The terms of a ragged row that lie before and after its whole packets."""
-        total = real(0)
-        while rank < index(plan.steps - packets * width):
-            element = rank if rank < head else rank + packets * width
-            total = add_element(total, (starts, element, plan), plan.scale)
-            rank = index(rank + slices)
-        return total
+        def add_edges(thread: Any, row: Any) -> None:
+            """The terms of a ragged row that lie before and after its whole packets."""
+            (sums, starts, _, plan), (head, packets, rank, slices) = thread, row
+            while rank < index(plan.steps - packets * width):
+                element = rank if rank < head else rank + packets * width
+                sums[result] = add_element(sums[result], (starts, element, plan), plan.scale)
+                rank = index(rank + slices)
+
+        return jit(add_edges)
+
+    add_edges = operands.each(edge_adder(*one) for one in enumerate(variant.terms.sums) if ragged)
 
     @jit
     def start_lane(lane: Any, addresses: Any, thread: Any, owned: Any) -> None:
@@ -169,18 +180,19 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
         write, write_one = (blocks.writer(dtype, n, arithmetic) for n in (slot_outputs, 1))
 
         @jit
-        def store_lane(lane: Any, out: Any, sums: Any, plan: Any, owned: Any) -> None:
-            (slot, hop, end), stride = owned, plan.output_stride
+        def store_lane(n: Any, out: Any, sums: Any, plan: Any, owned: Any) -> None:
+            (slot, hop, end), stride, lane = owned, plan.output_stride, n % lanes
+            out += n // lanes * plan.second_offset
             if index(slot + lane * hop) < end:
                 back = overlap(index(slot + lane * hop), plan) if shifted else 0
                 address = out + locate(index(slot + lane * hop), plan.kept)[OUT] - back * stride
                 if slot_outputs == 1 or (plan.wide_store and back == 0):
-                    write(address, sums, lane * slot_outputs)
+                    write(address, sums, n * slot_outputs)
                 else:
                     for k in range(slot_outputs):
-                        write_one(address + k * stride, sums, lane * slot_outputs + k)
+                        write_one(address + k * stride, sums, n * slot_outputs + k)
 
-        return unrolled(lanes, store_lane)
+        return unrolled(results * lanes, store_lane)
 
     sums_dtype = accumulator(variant.terms.dtype)
     store_results, store_partials = storer(variant.target), storer(sums_dtype)
@@ -207,7 +219,7 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
             head = min(index((-starts[X] & (PACKET - 1)) // size), steps)
             steps = index((steps - head) // width)
             if cuda.blockIdx.y == 0:
-                recent[0] = add_edges(starts, plan, head, steps, rank, slices)
+                add_edges(thread, (head, steps, rank, slices))
             starts[X] += head * size
             for k in range(OUT + 1, arrays):
                 starts[k] += head * element_stride(plan, k)
@@ -229,6 +241,8 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
             step = index(step + depth * slices)
         if unchecked and step < end:
             add_batch(thread, ahead, (step, slices, end, False))
+        if not results:
+            return
         for k in range(outputs):
             totals[k] += recent[k]
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ...core import jobs
-from ...core.jobs import OUT, Axis, Reduction, X, count, merge, scaled
+from ...core.jobs import OUT, Axis, Elementwise, Reduction, X, count, merge, position, scaled
 from ...core.operands import ITEMSIZE, PACKET, Role, accumulator, ceil_div
 from .. import launches
 from ..general import plan as general
@@ -15,6 +15,7 @@ from .walks import Walk, Work
 
 class Arguments(NamedTuple):
     part_stride: Int64  # bytes between the sums of one part and the next, or 0 if there is one
+    second_offset: Int64
     kept: Axes  # in slots
     reduced: Axes  # in steps
     columns: Index  # the length of the first kept axis
@@ -43,6 +44,27 @@ def plan(job: Reduction, family: str, tuning: Tuning) -> tuple[Launch, ...]:
     first, second = jobs.split(job, walk.parts, keep_divisor=True)
     first_pass = launch(first, work, walk, tuning, target, jobs.partial_bytes(job))
     return first_pass, *general.plan(second, tuning)
+
+
+def holding(job: Elementwise, tuning: Tuning) -> Reduction | None:
+    """The job as a walk along the axes where its gain and shift are constant, if that pays.
+
+    Where they vary from one element to the next, they are wider than x. An elementwise kernel would
+    spend its time reading them again and again.
+    """
+    axes, operands = jobs.shared_axes(job), len(job.operands)
+    small = slice(position(job.operands, Role.GAIN), None)
+    kept = merge([axis for axis in axes if any(axis[1][small])], operands)
+    walked = merge([axis for axis in axes if not any(axis[1][small])], operands)
+    if not any(axes[0][1][small]) or count(walked) < tuning.least_steps:
+        return None
+    return Reduction(job.operands, job.terms, kept, walked, scale=job.scale)
+
+
+def storing(job: Reduction, tuning: Tuning) -> Launch:
+    """For what `holding` gives, if x is in whole packets."""
+    work = walks.measure(job, "columns", tuning)
+    return launch(job, work, walks.storing(work, tuning), tuning, job.operands[OUT].dtype)
 
 
 def scatters_stores(job: Reduction, tuning: Tuning) -> bool:
@@ -93,12 +115,12 @@ def launch(
         reduced = launches.in_units_of(width, reduced)
 
     out_size, output_stride = ITEMSIZE[out.dtype], job.kept[0].strides[OUT]
-    offsets = out.phase | part_stride
+    offsets = out.phase | part_stride | job.second_offset
     for axis in kept:
         offsets |= axis.strides[OUT]
     wide_store = output_stride == out_size and not offsets % PACKET % (slot_outputs * out_size)
 
-    sums = across * slices * groups * lanes * slot_outputs if slices > 1 else 0
+    sums = across * slices * groups * lanes * slot_outputs * len(job.terms.sums) * (slices > 1)
     bits = launches.index_bits(max(slots * slot_outputs, terms), kept + reduced, tuning)
     ranks, steps = (len(kept), len(reduced)), terms if family == "ragged" else steps
     return Launch(
@@ -108,7 +130,7 @@ def launch(
         (across, slices * groups),
         sums * ITEMSIZE[accumulator(job.terms.dtype)],
         Arguments(
-            *(part_stride, kept, reduced, job.kept[0].size, slots, steps, *cuts),
+            *(part_stride, job.second_offset, kept, reduced, job.kept[0].size, slots, steps, *cuts),
             *(slices.bit_length() - 1, output_stride, wide_store),
             *(job.repeats, job.divisor, job.scale, job.empty),
         ),

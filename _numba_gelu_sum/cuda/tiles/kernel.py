@@ -32,7 +32,11 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
 
     operands = Operands(variant.accesses, width, addressing, variant.terms, arithmetic)
     load_held, load_weight, load_rest = operands.load_held, operands.load_weight, operands.load_rest
-    wanted, subtotal, arrays = operands.wanted, operands.subtotal(), len(variant.accesses)
+    wanted, subtotal, arrays = (
+        operands.wanted,
+        operands.subtotal(operands.add),
+        len(variant.accesses),
+    )
     held_room, load_words = max(operands.held_words, 1), operands.words
     write = blocks.writer(variant.target, 1, arithmetic)
     scale = blocks.scaler(1, 1, operands.elements, arithmetic)

@@ -107,7 +107,7 @@ def _sharded_mean(tensors: Tensors, call: Call) -> Tensor:
         return _through_operator(tensors, call._replace(request=request._replace(divisor=count)))
     wide = torch.promote_types(x.dtype, torch.float32)
     sums = _through_operator(tensors, Call(REDUCE, request._replace(divisor=1), wide))
-    totals = _with_rank(sums.new_zeros(()) if weight is None else weight, x.dim())
+    totals = unfused.with_rank(sums.new_zeros(()) if weight is None else weight, x.dim())
     for d in reversed(request.dim):  # an axis at a time, and never expanded to x's size
         repeats = x.shape[d] if totals.shape[d] == 1 else 1
         totals = totals.sum(d, request.keepdim, dtype=wide) * repeats
@@ -146,7 +146,7 @@ def _unfused_gradient(tensors: Tensors, request: Request, of: str) -> Tensor:
         share = share * unfused.without_masked(incoming, weight)
         terms = unfused.slope(z, request.approximate) * share
 
-    shape = _with_rank(tensors[of], z.dim()).shape
+    shape = unfused.with_rank(tensors[of], z.dim()).shape
     shared = [d for d, size in enumerate(shape) if not may_hold(size != 1)]
     return unfused.add_up(terms, tuple(shared), True, True).reshape(tensors[of].shape)
 
@@ -159,19 +159,13 @@ def _divisor(z: Tensor, weight: Tensor | None, request: Request, accurate: bool)
     return z.new_ones(()) * (count if request.divisor is None else request.divisor)
 
 
-def _with_rank(tensor: Tensor, rank: int, at: int = 0) -> Tensor:
-    for _ in range(rank - tensor.dim()):
-        tensor = tensor.unsqueeze(at)
-    return tensor
-
-
 def _batched(tensors: Tensors, call: Call, varying: Container[str]) -> tuple[Any, int]:
     """The batch is one more kept axis. A 0-d sample gets an axis to reduce."""
     request, rank = call.request, tensors["x"].dim()
     dims = tuple([d + 1 for d in request.dim]) or (1,)
     call = call._replace(request=request._replace(dim=dims, keepdim=request.keepdim and rank > 1))
     aligned = {  # so that their batches meet
-        name: one if name == "incoming" else _with_rank(one, max(rank, 2), at=1)
+        name: one if name == "incoming" else unfused.with_rank(one, max(rank, 2), at=1)
         for name, one in tensors.items()
     }
     results = _through_operator(aligned, call)

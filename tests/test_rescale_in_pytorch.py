@@ -1,0 +1,227 @@
+"""`gelu_rescale` and `GeluGRN` under PyTorch's compilers, exporters, transforms and graphs."""
+
+import functools
+import io
+
+import pytest
+import torch
+from cases import OPS, thorough
+from rescale_cases import assert_same_step, plain_grn, plain_rescale, trained_grn
+from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+from numba_gelu_sum import decompositions, gelu_rescale
+
+
+class Block(nn.Module):
+    """Both statistics, with a shift and without."""
+
+    def __init__(self):
+        super().__init__()
+        self.grn, self.gate = trained_grn(8), nn.Sequential(nn.Linear(8, 8), nn.Sigmoid())
+
+    def forward(self, x):
+        return gelu_rescale(self.grn(x), -2, self.gate)
+
+    def plain(self, x):
+        return plain_rescale(plain_grn(self.grn, x), -2, self.gate)
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    yield
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def block(device):
+    return Block().to(device)
+
+
+@pytest.fixture
+def x(device):
+    return torch.randn(3, 5, 8, device=device)
+
+
+def assert_like(block, model, x):
+    parameters = [*(model if isinstance(model, nn.Module) else block).parameters()]
+    assert all(map(torch.Tensor.is_set_to, parameters, block.parameters()))
+    assert_same_step(model, block.plain, x, parameters, rtol=1e-4, atol=1e-4)
+
+
+class Terms(TorchDispatchMode):
+    """Records the passes over x."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "numba_gelu_sum":
+            self.seen.append(args[5] if operator is OPS.gelu_rescale_step.default else "mean")
+        return operator(*args, **kwargs or {})
+
+
+FUSED = ["square", "rescaled", "mean", "rescaled"]
+FUSED += ["gain slope", "mean slope", "shift slope", "norm slope"]
+
+
+def test_a_training_step_takes_four_passes(block, x):
+    with Terms() as terms:
+        block(x.requires_grad_()).sum().backward()
+    assert terms.seen == FUSED
+
+
+def test_so_does_a_compiled_one(block, x):
+    seen = []
+
+    def record(graph, example):
+        steps = graph.graph.find_nodes(op="call_function", target=OPS.gelu_rescale_step.default)
+        seen.extend(step.args[5] for step in steps)
+        return graph
+
+    from torch._dynamo.backends.common import aot_autograd
+
+    compiled = torch.compile(block, backend=aot_autograd(fw_compiler=record), fullgraph=True)
+    compiled(x.requires_grad_()).sum().backward()
+    assert sorted(seen) == sorted(term for term in FUSED if term != "mean")
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", thorough("inductor")])
+def test_one_compiled_graph_serves_all_sizes(block, device, backend):
+    compiled = torch.compile(block, backend=backend, fullgraph=True, dynamic=True)
+    for call, shape in enumerate([(3, 5, 8), (6, 17, 8), (2, 40, 8)]):
+        with torch.compiler.set_stance("fail_on_recompile" if call else "default"):
+            assert_like(block, compiled, torch.randn(shape, device=device))
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", thorough("inductor")])
+def test_a_function_that_breaks_the_graph(x, backend):
+    def function(s):
+        torch._dynamo.graph_break()
+        return s.sin(), s
+
+    def model(x):
+        return gelu_rescale(x * 2, 1, function, statistic="norm")
+
+    compiled = torch.compile(model, backend=backend)
+    assert_same_step(compiled, lambda x: plain_rescale(x * 2, 1, function, "norm"), x, [])
+
+
+def test_an_exported_program_is_saved_takes_other_sizes_and_trains(block, x):
+    stored, shapes = io.BytesIO(), [dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)]
+    program = torch.export.export(block, (x,), dynamic_shapes=shapes)
+    torch.export.save(program, stored)
+    stored.seek(0)
+    x = torch.randn(4, 9, 8, device=x.device)
+    assert_same_step(torch.export.load(stored).module(), block.plain, x, [], rtol=1e-4, atol=1e-4)
+    assert_like(block, program.module(), x)
+    lowered = program.run_decompositions(decompositions())
+    assert "numba_gelu_sum" not in str(lowered.graph)
+    torch.testing.assert_close(lowered.module()(x), block.plain(x))
+
+
+@pytest.mark.parametrize("dynamo", [True, False])
+def test_onnx(dynamo, tmp_path):
+    pytest.importorskip("onnxscript", reason="needs PyTorch's ONNX exporter")
+    runtime = pytest.importorskip("onnxruntime", reason="needs ONNX Runtime")
+    block, x, path = Block().eval(), torch.randn(3, 5, 8), tmp_path / "block.onnx"
+    torch.onnx.export(block, (x,), path, input_names=["x"], dynamo=dynamo)
+    (got,) = runtime.InferenceSession(path).run(None, {"x": x.numpy()})
+    torch.testing.assert_close(torch.from_numpy(got), block.plain(x))
+
+
+def test_tracers(block, x):
+    torch.jit.save(traced := torch.jit.trace(block, x), io.BytesIO())
+    assert_same_step(traced, block.plain, x, [], rtol=1e-4, atol=1e-4)
+    assert_like(block, torch.fx.symbolic_trace(block), x)
+    assert_same_step(make_fx(block)(x), block.plain, x, [], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing(block, x, reentrant):
+    found = []
+    for model in (functools.partial(checkpoint, block, use_reentrant=reentrant), block):
+        block.zero_grad()
+        model(own := x.clone().requires_grad_()).square().sum().backward()
+        found.append([one.grad for one in (own, *block.parameters())])
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+def test_autocast_keeps_the_dtype_of_x(block, x):
+    with torch.autocast(x.device.type, torch.bfloat16):
+        assert block(x).dtype == torch.float32
+        y = block(half := x.bfloat16().requires_grad_())
+    y.sum().backward()
+    assert (y.dtype, half.grad.dtype, block.grn.weight.grad.dtype) == (half.dtype,) * 2 + (x.dtype,)
+    torch.testing.assert_close(y.float(), block.plain(x), rtol=0.05, atol=0.05)
+
+
+def test_inference_mode_and_meta_tensors(block, x):
+    with torch.inference_mode():
+        y, frozen = block(x), x.clone()
+    torch.testing.assert_close(y, block.plain(x))
+    torch.testing.assert_close(block(frozen), y)
+    assert block.to("meta")(x.to("meta").requires_grad_()).shape == x.shape
+
+
+def test_higher_and_forward_derivatives(block, x):
+    block, x = block.double(), x[:2, :3].double().requires_grad_()
+
+    def model(x, weight):
+        return torch.func.functional_call(block, {"grn.weight": weight}, x)
+
+    inputs = x, block.grn.weight.detach().requires_grad_()
+    options = {"fast_mode": True, "check_batched_grad": True}
+    assert torch.autograd.gradcheck(model, inputs, check_forward_ad=True, **options)
+    assert torch.autograd.gradgradcheck(model, inputs, check_fwd_over_rev=True, **options)
+    for transform in (torch.func.jacrev, torch.func.jacfwd, torch.func.hessian):
+        torch.testing.assert_close(transform(block)(x), transform(block.plain)(x))
+
+
+def test_a_dead_channel_makes_no_nan_in_any_derivative(block, x):
+    x[0, :, 3] = 0
+    (first,) = torch.autograd.grad(block(x.requires_grad_()).sum(), x, create_graph=True)
+    assert torch.autograd.grad(first.square().sum(), x)[0].isfinite().all()
+    torch.testing.assert_close(torch.func.grad(lambda x: block(x).sum())(x), first)
+    assert torch.func.jvp(block, (x,), (x + 1,))[1].isfinite().all()
+
+
+def test_vmap_and_compiled_transforms(block, x):
+    batch = torch.stack([x, 2 * x], 2)
+    assert_same_step(torch.vmap(block, 2), torch.vmap(block.plain, 2), batch, [])
+    ours, plain = (torch.func.grad(lambda x, f=f: f(x).sum()) for f in (block, block.plain))
+    compiled = torch.compile(torch.vmap(ours, 2), backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(batch), torch.vmap(plain, 2)(batch), rtol=1e-4, atol=1e-4)
+    each = torch.vmap(lambda one: gelu_rescale(one, 0, torch.sin, statistic="norm"))(x[0, 0])
+    torch.testing.assert_close(each, plain_rescale(x[0, 0, :, None], 1, torch.sin, "norm")[:, 0])
+
+
+@pytest.mark.parametrize(
+    ("term", "given"),
+    [("square", "...."), ("rescaled", ".ss."), ("shift slope", "x..."), ("norm slope", "xsss")],
+)
+def test_the_operator_follows_pytorchs_rules(x, term, given):
+    x = x.mT.contiguous().mT.requires_grad_()
+    arrays = {".": None, "x": x, "s": x.detach().sum(1, True)}
+    arguments = x, *map(arrays.get, given), term, [1], "none"
+    checks = "test_schema", "test_autograd_registration", "test_faketensor"
+    torch.library.opcheck(OPS.gelu_rescale_step.default, arguments, test_utils=checks)
+    with pytest.raises(ValueError, match="term must be one that takes"):
+        OPS.gelu_rescale_step(*arguments[:5], "gelu", [1], "none")
+
+
+@pytest.mark.gpu
+def test_a_training_step_is_captured_in_a_cuda_graph():
+    block, x = Block().cuda(), torch.randn(3, 5, 8, device="cuda", requires_grad=True)
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        torch.autograd.grad(block(x).sum(), x)
+    side.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=side):
+        (gradient,) = torch.autograd.grad(block(x).sum(), x)
+    x.detach().normal_()
+    graph.replay()
+    wanted = torch.func.grad(lambda x: block.plain(x).sum())(x.detach())
+    torch.testing.assert_close(gradient, wanted, rtol=1e-4, atol=1e-4)
