@@ -24,7 +24,7 @@ from _numba_gelu_sum.core.operands import ceil_div
 from _numba_gelu_sum.numerics.coefficients import FITS
 from numba_gelu_sum import __version__, explain, gelu_sum
 
-from . import examples, routes, segments, timing, waits, weighted
+from . import convnext, examples, rescale, routes, segments, timing, waits, weighted
 from .cases import Case, cpu_cases, gpu_cases, step
 
 Piece = tuple[Tensor, ...]
@@ -193,7 +193,7 @@ def main() -> None:
         "--groups",
         nargs="+",
         help="small routes examples forward training weighted segments medium forms awkward random "
-        "scaling start; and waits, which is not run otherwise",
+        "scaling start rescale convnext; and waits, which is not run otherwise",
     )
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     parser.add_argument(
@@ -227,6 +227,12 @@ def main() -> None:
             for row in waits.measure(device, options.seed, with_compile):
                 report["waits"].append(row)
                 print(row, flush=True)
+            if device == "cuda":
+                report["waits"].append(convnext.first_step("transformers"))
+        if device == "cuda" and wanted("convnext"):
+            for row in convnext.measure(with_compile):
+                report["cases"].append(row)
+                print(row, flush=True)
         if wanted("routes"):
             report["routes"] = []
             for row in routes.measure(device, options.seed, with_compile):
@@ -247,6 +253,10 @@ def main() -> None:
                 for row in segments.measure(device, copy_rate, compiled):
                     report["cases"].append(row | {"threads": threads})
                     print(segments.summary(row), flush=True)
+            if wanted("rescale"):
+                for row in rescale.measure(device, copy_rate, with_compile):
+                    report["cases"].append(row | {"threads": threads})
+                    print(rescale.summary(row), flush=True)
             for case in tqdm(cases, unit="case", mininterval=1):
                 # Compiling takes most of the run, so fewer threads get it only for the plain cases.
                 plain = (case.group, case.dtype, case.backward) == ("medium", "float32", False)

@@ -11,7 +11,7 @@ import pytest
 import numba_gelu_sum
 from _numba_gelu_sum.core import notices
 from benchmarks import __main__ as benchmark
-from benchmarks import cases, report, routes, segments, waits, weighted
+from benchmarks import cases, report, rescale, routes, segments, waits, weighted
 
 ROOT = Path(__file__).parent.parent
 PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted(ROOT.glob("docs/*.md")))]
@@ -79,6 +79,15 @@ def test_the_benchmark_of_segments(device, backward, monkeypatch):
     monkeypatch.setattr(segments, "gelu_segment_sum", numba_gelu_sum.gelu_segment_mean)
     with pytest.raises(ArithmeticError):
         segments.run_case(*arguments)
+
+
+@pytest.mark.parametrize("kind", ["GRN", "gate"])
+def test_the_benchmark_of_rescaling(device, kind, monkeypatch):
+    arguments = rescale.Rescaled(kind, (2, 32, 3, 5), kind == "GRN"), "float32", True, device, 1e9
+    assert set(rescale.run_case(*arguments, False)["results"]) == {"ours", "eager"}
+    monkeypatch.setattr(rescale.F, "gelu", rescale.F.silu)
+    with pytest.raises(ArithmeticError):
+        rescale.run_case(*arguments, False)
 
 
 @pytest.mark.parametrize("name", waits.SCENARIOS)

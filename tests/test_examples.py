@@ -15,3 +15,16 @@ def test_an_example_checks_itself_and_reports(device, name, monkeypatch):
     results = examples.figures(printed)
     assert len(results) == (2 if device == "cpu" else 4)
     assert all(step["ms"] > 0 and step["MiB"] > 0 for step in results.values())
+
+
+def test_convnext_v2_checks_itself_and_reports(device, python):
+    pytest.importorskip("transformers", reason="needs transformers")
+    script = f"""
+        import runpy, sys
+        from benchmarks import timing
+        timing.measure = lambda calls, *args, **options: dict.fromkeys(calls, dict(wall=1e3))
+        sys.argv[1:] = ["--device", "{device}", "--batch", "2"]
+        runpy.run_path({str(examples.FOLDER / "convnext_v2.py")!r}, run_name="__main__")
+    """
+    printed = python(script)
+    assert "Fused 18 blocks" in printed and "match the plain model" in printed

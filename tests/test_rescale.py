@@ -95,7 +95,9 @@ def test_a_scale_and_a_shift_that_broadcast_and_have_other_dtypes(device, dtype)
 
     ours = functools.partial(gelu_rescale, dim=1, function=function)
     x, tolerance = torch.randn(3, 9, 16, device=device), {"rtol": 1e-2, "atol": 1e-4}
-    assert_same_step(ours, lambda x: plain_rescale(x, 1, function).float(), x, [scale, shift], **tolerance)
+    assert_same_step(
+        ours, lambda x: plain_rescale(x, 1, function).float(), x, [scale, shift], **tolerance
+    )
 
 
 @statistics
