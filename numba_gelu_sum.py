@@ -20,6 +20,7 @@ from torch.overrides import handle_torch_function
 
 from _numba_gelu_sum import explain as _explain
 from _numba_gelu_sum.frontend import arguments as _arguments
+from _numba_gelu_sum.frontend import fusing as _fusing
 from _numba_gelu_sum.frontend import grn as _grn
 from _numba_gelu_sum.frontend import operators as _operators
 from _numba_gelu_sum.frontend import rescaling as _rescaling
@@ -355,7 +356,7 @@ def fuse_grn(model: torch.nn.Module) -> list[str]:
     Returns:
         The names of the modules whose GELU and GRN were replaced.
     """
-    return _grn.fuse(model, GeluGRN)
+    return _fusing.fuse(model, GeluGRN)
 
 
 def explain(x: Any, dim: _Dim = 0, *, weight: Any = None, bias: Any = None) -> str:

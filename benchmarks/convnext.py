@@ -12,7 +12,6 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -71,7 +70,7 @@ def run(library: str, batch: int, with_compile: bool) -> dict[str, Any]:
                 block.compile(dynamic=False)
     images = random_images(batch, "cuda")
     steps = {name: step_of(model, images) for name, model in models.items()}
-    with mock.patch.object(torch.compiler.config, "recompile_limit", 32):  # blocks share their code
+    with torch._dynamo.config.patch(recompile_limit=32):  # all blocks share one function
         wanted = steps["eager"]()
         for name, step in steps.items():
             if not all(map(agrees, step(), wanted)):

@@ -74,7 +74,24 @@ def test_a_training_step_takes_four_passes(block, x):
     assert terms.seen == FUSED
 
 
-def test_so_does_a_compiled_one(block, x):
+@pytest.mark.parametrize("frozen", ["", "x", "weight", "bias"])
+def test_the_layer_gives_the_same_whether_or_not_it_is_watched(block, x, frozen):
+    inputs = {"x": x, "weight": block.grn.weight, "bias": block.grn.bias}
+    trained = [
+        one for name, one in inputs.items() if one.requires_grad_(name != frozen).requires_grad
+    ]
+
+    def derivatives():
+        first = torch.autograd.grad(block.grn(x).sin().sum(), trained, create_graph=True)
+        second = torch.autograd.grad(sum(one.square().sum() for one in first), trained)
+        return first, second, torch.autograd.grad(block.grn(x).sin().sum(), trained)
+
+    with Terms():
+        watched = derivatives()
+    torch.testing.assert_close(derivatives(), watched, rtol=1e-3, atol=1e-3)
+
+
+def test_a_compiled_step_takes_four_passes_too(block, x):
     seen = []
 
     def record(graph, example):

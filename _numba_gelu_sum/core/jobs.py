@@ -4,11 +4,8 @@ A call with a new shape pays for this file and a planner, so both prefer loops t
 """
 
 import math
-from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from enum import StrEnum
-from itertools import accumulate, pairwise
-from operator import mul
 from typing import Literal, NamedTuple
 
 from .operands import ITEMSIZE, Operand, Role, View, accumulator, dense_strides
@@ -195,19 +192,6 @@ def elementwise(views: Mapping[Role, View], terms: Terms, scale: float) -> Eleme
         operands.append(Operand(role, array, dtype, phase, offset))
         axes.append(merge([(shape[d], (strides[d],)) for d in order], 1))
     return Elementwise(tuple(operands), terms, tuple(axes), scale)
-
-
-def shared_axes(job: Elementwise) -> list[tuple[int, tuple[int, ...]]]:
-    """With a stride for every operand. One ends wherever one of any operand's own axes does."""
-    starts = [[*accumulate([axis.size for axis in own], mul, initial=1)] for own in job.axes]
-    shared = []
-    for start, end in pairwise(sorted({start for own in starts for start in own})):
-        strides = []
-        for own, axes in zip(starts, job.axes, strict=True):
-            a = bisect_right(own, start) - 1
-            strides.append(axes[a].strides[0] * (start // own[a]))
-        shared.append((end // start, tuple(strides)))
-    return shared
 
 
 def partial_bytes(job: Reduction) -> int:

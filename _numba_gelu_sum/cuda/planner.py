@@ -95,12 +95,10 @@ def _narrow_family(job: Reduction, tuning: Tuning) -> str:
 
 
 def _for_elementwise(job: Elementwise, tuning: Tuning) -> tuple[Launch, ...]:
-    if count(job.axes[X]) <= tuning.general_elements:
+    if count(job.axes[X]) <= tuning.general_elements and not elementwise.is_common(job):
         return general.plan(job, tuning)
     if job.terms.stored != Term.SLOPE:
-        walk = sweep.holding(job, tuning)
-        held = walk and _tuned_family(walk, tuning) == "columns"
-        return (sweep.storing(walk, tuning) if walk and held else elementwise.plan(job, tuning),)
+        return (elementwise.plan(job, tuning),)
     incoming = position(job.operands, Role.INCOMING)
     (_, (stride,)), *others = job.axes[incoming]
     size = ITEMSIZE[job.operands[incoming].dtype]

@@ -32,9 +32,6 @@ class Tuning(NamedTuple):
     few_waves: int = 5  # below which the larger block is quicker
     batches: int = 4  # of loads for each thread, below which its set-up starts to show
     most_small_steps: int = 16  # for a thread of a small job, beyond which a second pass is quicker
-    storing_steps: int = (
-        16  # for a thread that only stores, over which its held operands hardly show
-    )
     least_steps: int = 4  # for a slice that only widens a run; twice that with further operands
     run_bytes: int = 128  # that neighbouring threads should read side by side
     split_blocks: int = 24  # for each multiprocessor, at most, from splitting sums

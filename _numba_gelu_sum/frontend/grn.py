@@ -1,29 +1,26 @@
-"""Global response normalisation, and where the models of timm and transformers have it."""
+"""GELU and then global response normalisation.
 
-import warnings
-from collections.abc import Callable
+It is `gelu_rescale` with a small function of the norms. In eager mode the host would spend longer
+on that function and its graph than a small layer's kernels take. So there, one node does it all.
+"""
+
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
 
+from . import torch_internals
+from .operations.rescale import NORM_SLOPE, RESCALED, SQUARE, scale_and_shift_gradients, step
 from .rescaling import rescale
+from .tensors import PLAIN
 
-# Classes go by their names, so that neither library is imported and no subclass matches.
-_TIMM_MLP, _TIMM_GRN = "timm.layers.mlp.GlobalResponseNormMlp", "timm.layers.grn.GlobalResponseNorm"
-_HF_LAYER, _HF_GRN = (
-    f"transformers.models.convnextv2.modeling_convnextv2.ConvNextV2{name}"
-    for name in ("Layer", "GRN")
-)
-_FORMS = {
-    "timm.layers.activations.GELU": "none",
-    "timm.layers.activations.GELUTanh": "tanh",
-    "transformers.activations.GELUActivation": "none",
-    "transformers.activations.GELUTanh": "tanh",
-    "transformers.activations.PytorchGELUTanh": "tanh",
-    "transformers.activations.NewGELUActivation": "tanh",
-    "transformers.activations.AccurateGELUActivation": "tanh",
-}
-_TIMM_AXES = {((1, 2), -1, (1, 1, 1, -1)): True, ((2, 3), 1, (1, -1, 1, 1)): False}
+
+class _Layer(NamedTuple):
+    channel_axis: int
+    spatial: tuple[int, ...]
+    eps: float
+    form: str
 
 
 def gelu_grn(
@@ -42,74 +39,54 @@ def gelu_grn(
         return gelu_grn(x[:, None], weight, bias, eps, True, form, None)[:, 0]
     if not channels_last:
         weight, bias = weight.view(-1, *[1] * (axes - 2)), bias.view(-1, *[1] * (axes - 2))
+    layer = _Layer(axis, (*(range(1, axes - 1) if channels_last else range(2, axes)),), eps, form)
+    if is_dynamo_compiling() or torch_internals.intercepted() or type(x) not in PLAIN:
+        return _by_rescale(x, weight, bias, layer)
+    if not (is_grad_enabled() and (x.requires_grad or weight.requires_grad or bias.requires_grad)):
+        return _forward(x, weight, bias, layer)[0]
+    return (_by_rescale if x.is_inference() else _record)(x, weight, bias, layer)
 
+
+def _by_rescale(x: Tensor, weight: Tensor, bias: Tensor, layer: _Layer) -> Tensor:
     def response(norm: Tensor) -> tuple[Tensor, Tensor]:
-        return norm / (norm.mean(axis, True) + eps) * weight + 1, bias
+        return norm / (norm.mean(layer.channel_axis, True) + layer.eps) * weight + 1, bias
 
-    spatial = range(1, axes - 1) if channels_last else range(2, axes)
-    return rescale(x, tuple(spatial), response, "norm", form)
-
-
-class _Site(NamedTuple):
-    before: tuple[str, ...]  # the owner's modules from GELU up to the GRN
-    eps: float
-    channels_last: bool
-    form: str
+    return rescale(x, layer.spatial, response, "norm", layer.form)
 
 
-def fuse(model: nn.Module, fused_class: Callable[..., Any]) -> list[str]:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    changed = []
-    for name, owner in [*model.named_modules()]:
-        if site := _site(owner):
-            old = owner.get_submodule("grn")
-            options = {"eps": site.eps, "channels_last": site.channels_last}
-            new = fused_class(old.get_parameter("weight").numel(), approximate=site.form, **options)
-            new.weight, new.bias, new.rank = old.weight, old.bias, 4
-            owner.grn = new.train(old.training)
-            for child in site.before:
-                setattr(owner, child, nn.Identity().train(old.training))
-            changed.append(name)
-    if not changed and not any(type(module) is fused_class for module in model.modules()):
-        warnings.warn("fuse_grn found no GELU before a GRN that it could fuse", stacklevel=3)
-    return changed
+def _forward(x: Tensor, weight: Tensor, bias: Tensor, layer: _Layer) -> tuple[Tensor, ...]:
+    axis, spatial, eps, form = layer
+    norm = step(SQUARE, spatial, form, x=x).sqrt_()
+    divisor = norm.mean(axis, True).add_(eps)
+    scale = torch.addcmul(divisor, norm, weight).div_(divisor)
+    return step(RESCALED, spatial, form, x=x, scale=scale, shift=bias), norm, divisor, scale
 
 
-def _site(owner: Any) -> _Site | None:
-    kinds = _class_name(owner), _class_name(getattr(owner, "grn", None))
-    if kinds == (_TIMM_MLP, _TIMM_GRN):
-        grn, dropout = owner.grn, owner.drop1
-        if not (type(dropout) is nn.Identity or (type(dropout) is nn.Dropout and dropout.p == 0)):
-            return None
-        before, eps = ("act", "drop1"), grn.eps
-        channels_last = _TIMM_AXES.get((grn.spatial_dim, grn.channel_dim, grn.wb_shape))
-    elif kinds == (_HF_LAYER, _HF_GRN):
-        before, eps, channels_last = ("act",), 1e-6, True  # type: ignore[assignment]
-    else:
-        return None
-    form = (
-        owner.act.approximate if type(owner.act) is nn.GELU else _FORMS.get(_class_name(owner.act))
-    )
-    replaced = [getattr(owner, child) for child in (*before, "grn")]
-    if (
-        channels_last is None
-        or not form
-        or "forward" in vars(owner)
-        or any(map(_is_hooked, replaced))
-    ):
-        return None
-    own = [name for name, _ in (*owner.grn.named_parameters(), *owner.grn.named_buffers())]
-    return _Site(before, eps, channels_last, form) if sorted(own) == ["bias", "weight"] else None
+class _GeluGrn(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, layer: _Layer) -> Tensor:
+        (result, *small), ctx.layer = _forward(x, weight, bias, layer), layer
+        ctx.save_for_backward(x, weight, bias, *small)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
+        """Autograd adds up the weight's and the bias's over the batch."""
+        x, weight, bias, norm, divisor, scale = ctx.saved_tensors
+        (axis, spatial, _, form), (for_x, _, for_bias, _) = ctx.layer, ctx.needs_input_grad
+        if is_grad_enabled():  # for a higher derivative, to which the saved norms would be constant
+            inputs = [one.view_as(one).requires_grad_() for one in (x, weight, bias)]
+            result = _by_rescale(inputs[0], inputs[1], inputs[2], ctx.layer)
+            return *torch.autograd.grad(result, inputs, outer, create_graph=True), None
+        of_scale, of_bias = scale_and_shift_gradients(x, outer, spatial, form, for_bias)
+        of_numerator = of_scale / divisor
+        of_weight, of_x = of_numerator * norm, None
+        if for_x:
+            through_divisor = (of_weight * weight).mean(axis, True)
+            of_norm = torch.addcdiv(of_numerator * weight, through_divisor, divisor, value=-1)
+            arrays = {"x": x, "outer": outer, "scale": scale, "shift": of_norm, "norm": norm}
+            of_x = step(NORM_SLOPE, spatial, form, **arrays)
+        return of_x, of_weight, of_bias, None
 
 
-def _class_name(module: Any) -> str:
-    return f"{type(module).__module__}.{type(module).__qualname__}"
-
-
-def _is_hooked(module: nn.Module) -> bool:
-    """Some libraries hook a module by giving it a `forward` of its own."""
-    return any(
-        name == "forward" or (name.endswith("_hooks") and value)
-        for name, value in vars(module).items()
-    )
+_record: Any = torch_internals.apply(_GeluGrn)

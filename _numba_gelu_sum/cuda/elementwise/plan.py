@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ...core.jobs import Axis, Elementwise, X, count, position
+from ...core.jobs import Axis, Elementwise, Term, X, count, position
 from ...core.operands import ITEMSIZE, PACKET, Operand, Role, ceil_div
 from ..launches import Access, Axes, Index, Launch, Real, Variant, index_bits, padded, way_to_read
 from ..tuning import Tuning
@@ -43,6 +43,18 @@ def plan(job: Elementwise, tuning: Tuning) -> Launch:
     grid = sheets * sheet_blocks, 1
     arguments = Arguments(sum(axes, ()), order, elements, job.scale)
     return Launch(variant, job.operands, grid, (tuning.few_threads, 1), 0, arguments)
+
+
+def is_common(job: Elementwise) -> bool:
+    """Whether it is the gradient of a plain sum, all in whole packets. Those have few variants."""
+    if len(job.operands) > 3 or job.terms.stored != Term.SLOPE:
+        return False
+    width = PACKET // ITEMSIZE[job.operands[X].dtype]
+    ways = [
+        _way_to_read(*each, width, False, False)
+        for each in zip(job.operands, job.axes, strict=True)
+    ]
+    return "gather" not in ways and len(job.axes[X]) == 1 and len(job.axes[-1]) <= 3
 
 
 def _way_to_read(

@@ -12,7 +12,7 @@ from ...numerics.terms import adder
 from ..common import blocks, intrinsics
 from ..common.intrinsics import FIRST_STRIDE, CudaArithmetic
 from ..launches import Variant
-from .plan import BARE_DEPTH, DTYPES, FIELD_BITS, REPERTOIRES
+from .plan import BARE_DEPTH, DTYPES, FIELD_BITS, REPERTOIRES, bare_dtypes
 
 _ADDED = Role.BIAS, Role.CENTRE, Role.SHIFT  # the other operands are factors
 
@@ -87,20 +87,23 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
             )
         return running
 
-    load_sum = intrinsics.loader(variant.terms.dtype, 1)
-    decode_sum = arithmetic.decoder(variant.terms.dtype)
+    def bare_adder(dtype: str) -> Function:
+        load_one, decode_one = intrinsics.loader(dtype, 1), arithmetic.decoder(dtype)
 
-    @jit
-    def add_bare_steps(running: Any, x: Any, stride: Any, walk: Any) -> Any:
-        (step, hop, end), words = walk, registers(room, np.int32)
-        for d in range(BARE_DEPTH):
-            words[2 * d] = words[2 * d + 1] = 0
-            if index(step + d * hop) < end:
-                load_sum(intrinsics.advance(x, index(step + d * hop), stride), words, 2 * d)
-        for d in range(BARE_DEPTH):
-            running += decode_sum(bits(words, d))
-        return running
+        def add_steps(running: Any, x: Any, stride: Any, step: Any, hop: Any, end: Any) -> Any:
+            words = registers(room, np.int32)
+            for d in range(BARE_DEPTH):
+                words[2 * d] = words[2 * d + 1] = 0
+                if index(step + d * hop) < end:
+                    load_one(intrinsics.advance(x, index(step + d * hop), stride), words, 2 * d)
+            for d in range(BARE_DEPTH):
+                running += decode_one(bits(words, d))
+            return running
 
+        return jit(add_steps)
+
+    add_bare_steps = switch(*map(bare_adder, bare_dtypes(variant.terms.dtype)))
+    load_divisor = intrinsics.loader(variant.terms.dtype, 1)
     add_slices = blocks.slice_adder(1, arithmetic)
 
     def gelu_sum_general(addresses: Any, plan: Any) -> None:
@@ -113,15 +116,17 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
         for k in range(arrays):
             starts[k] = addresses[k] + offsets[k]
         if field(plan.itemsizes, divisor_at):
-            load_sum(starts[divisor_at], words, 2 * divisor_at)
+            load_divisor(starts[divisor_at], words, 2 * divisor_at)
 
         first = index(cuda.blockIdx.y * plan.part_steps)
         end = min(index(first + plan.part_steps), plan.steps)
         step, total, recent = index(first + rank) if slot < plan.slots else end, real(0), real(0)
-        if plan.bare:
+        if plan.bare_loop >= 0:
             stride = plan.reduced[0][FIRST_STRIDE + X]
             while step < end:
-                recent = add_bare_steps(recent, starts[X], stride, (step, slices, end))
+                recent = add_bare_steps(
+                    plan.bare_loop, (recent, starts[X], stride, step, slices, end)
+                )
                 total, recent = carry(total, recent)
                 step = index(step + BARE_DEPTH * slices)
         while step < end:

@@ -1,6 +1,9 @@
 """A job as data for the general kernel."""
 
 import functools
+from bisect import bisect_right
+from itertools import accumulate, pairwise
+from operator import mul
 from typing import NamedTuple
 
 from ...core import jobs
@@ -52,7 +55,7 @@ class Arguments(NamedTuple):
     slices_log2: Int32
     summed: Int32
     stored: Int32
-    bare: Int32  # whether x holds sums already, along one axis
+    bare_loop: Int32
     repeats: Real
     divisor: Real
     scale: Real
@@ -63,7 +66,7 @@ def plan(job: Reduction | Elementwise, tuning: Tuning) -> tuple[Launch, ...]:
     if job.kind == "elementwise":
         job = _as_sums_of_one_term(job)
     work = walks.measure(job, "strided", tuning)
-    depth = BARE_DEPTH if _is_bare(job) else 1
+    depth = BARE_DEPTH if _bare_loop(job) >= 0 else 1
     # A second pass reads the only scratch there is, and so cannot be split again.
     most_parts = 1 if job.operands[X].array == PARTIALS else jobs.most_parts(job)
     walk = walks.small(work, depth, most_parts, tuning)
@@ -73,15 +76,35 @@ def plan(job: Reduction | Elementwise, tuning: Tuning) -> tuple[Launch, ...]:
     return _launch(first, work, walk, tuning, jobs.partial_bytes(job)), *plan(second, tuning)
 
 
-def _is_bare(job: Reduction) -> bool:
-    sums = job.terms.summed == Term.IDENTITY and job.operands[X].dtype == job.terms.dtype
-    return sums and len(job.reduced) == 1
+def bare_dtypes(real: str) -> tuple[str, ...]:
+    """Those of partial sums and of the usual masks, for which the kernel has a quicker loop."""
+    return real, "bool", "int64", "bfloat16"
+
+
+def _bare_loop(job: Reduction) -> int:
+    """Which of those loops can do the job, or -1."""
+    dtypes, x = bare_dtypes(job.terms.dtype), job.operands[X].dtype
+    bare = job.terms.summed == Term.IDENTITY and len(job.reduced) == 1 and x in dtypes
+    return dtypes.index(x) if bare else -1
 
 
 def _as_sums_of_one_term(job: Elementwise) -> Reduction:
     terms, operands = job.terms._replace(summed=job.terms.stored, stored=None), job.operands
-    kept, one_step = (jobs.merge(axes, len(operands)) for axes in (jobs.shared_axes(job), []))
+    kept, one_step = (jobs.merge(axes, len(operands)) for axes in (_shared_axes(job), []))
     return Reduction(operands, terms, kept, one_step, scale=job.scale)
+
+
+def _shared_axes(job: Elementwise) -> list[tuple[int, tuple[int, ...]]]:
+    """With a stride for every operand. One ends wherever one of any operand's own axes does."""
+    starts = [[*accumulate([axis.size for axis in own], mul, initial=1)] for own in job.axes]
+    shared = []
+    for start, end in pairwise(sorted({start for own in starts for start in own})):
+        strides = []
+        for own, axes in zip(starts, job.axes, strict=True):
+            a = bisect_right(own, start) - 1
+            strides.append(axes[a].strides[0] * (start // own[a]))
+        shared.append((end // start, tuple(strides)))
+    return shared
 
 
 def _launch(
@@ -112,7 +135,7 @@ def _launch(
         Arguments(
             *(part_stride, dtypes, itemsizes, for_all_roles(job.kept), for_all_roles(job.reduced)),
             *(work.slots, work.steps, cuts[1], slices.bit_length() - 1),
-            *(terms.index(summed), terms.index(stored or summed), _is_bare(job)),
+            *(terms.index(summed), terms.index(stored or summed), _bare_loop(job)),
             *(job.repeats, job.divisor, job.scale, job.empty),
         ),
         parts * part_stride,

@@ -47,7 +47,7 @@ def compiling_for(capability: tuple[int, int]) -> Iterator[None]:
     Left alone, helpers would open a context on GPU 0. The lock keeps all other compiles out.
     """
     from numba import types
-    from numba.cuda import compiler, dispatcher
+    from numba.cuda import compiler, dispatcher, target
     from numba.cuda.core.compiler_lock import global_compiler_lock
 
     device = SimpleNamespace(compute_capability=capability)
@@ -56,6 +56,7 @@ def compiling_for(capability: tuple[int, int]) -> Iterator[None]:
             (dispatcher, "get_current_device", lambda original: lambda: device),
             (compiler.CUDACompiler, "define_pipelines", _without_idle_passes),
             (types.Function, "get_call_type", _remembering),
+            (target.CUDATargetContext, "get_abi_sizeof", functools.cache),  # it parses a module
         ):
             patches.enter_context(mock.patch.object(owner, name, wrap(getattr(owner, name))))
         yield

@@ -37,7 +37,7 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
     columns = shifted or variant.family == "columns"
     slot_outputs, arrays = variant.slot_outputs, len(variant.accesses)
     results, width_log2 = len(variant.terms.sums), width.bit_length() - 1
-    outputs = max(results, 1) * lanes * slot_outputs  # the sums of a second result come last
+    outputs = results * lanes * slot_outputs  # the sums of a second result come last
 
     @jit
     def element_stride(plan: Any, k: Any) -> Any:
@@ -241,8 +241,6 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
             step = index(step + depth * slices)
         if unchecked and step < end:
             add_batch(thread, ahead, (step, slices, end, False))
-        if not results:
-            return
         for k in range(outputs):
             totals[k] += recent[k]
 

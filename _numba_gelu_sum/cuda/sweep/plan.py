@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ...core import jobs
-from ...core.jobs import OUT, Axis, Elementwise, Reduction, X, count, merge, position, scaled
+from ...core.jobs import OUT, Axis, Reduction, X, count, merge, scaled
 from ...core.operands import ITEMSIZE, PACKET, Role, accumulator, ceil_div
 from .. import launches
 from ..general import plan as general
@@ -44,27 +44,6 @@ def plan(job: Reduction, family: str, tuning: Tuning) -> tuple[Launch, ...]:
     first, second = jobs.split(job, walk.parts, keep_divisor=True)
     first_pass = launch(first, work, walk, tuning, target, jobs.partial_bytes(job))
     return first_pass, *general.plan(second, tuning)
-
-
-def holding(job: Elementwise, tuning: Tuning) -> Reduction | None:
-    """The job as a walk along the axes where its gain and shift are constant, if that pays.
-
-    Where they vary from one element to the next, they are wider than x. An elementwise kernel would
-    spend its time reading them again and again.
-    """
-    axes, operands = jobs.shared_axes(job), len(job.operands)
-    small = slice(position(job.operands, Role.GAIN), None)
-    kept = merge([axis for axis in axes if any(axis[1][small])], operands)
-    walked = merge([axis for axis in axes if not any(axis[1][small])], operands)
-    if not any(axes[0][1][small]) or count(walked) < tuning.least_steps:
-        return None
-    return Reduction(job.operands, job.terms, kept, walked, scale=job.scale)
-
-
-def storing(job: Reduction, tuning: Tuning) -> Launch:
-    """For what `holding` gives, if x is in whole packets."""
-    work = walks.measure(job, "columns", tuning)
-    return launch(job, work, walks.storing(work, tuning), tuning, job.operands[OUT].dtype)
 
 
 def scatters_stores(job: Reduction, tuning: Tuning) -> bool:

@@ -107,16 +107,6 @@ def large(job: Reduction, work: Work, tuning: Tuning) -> Walk:
     return Walk(lanes, depth, across, slices, groups, *cut)
 
 
-def storing(work: Work, tuning: Tuning) -> Walk:
-    """With nothing to add up, parts cost nothing, so walks are short and the GPU ends evenly."""
-    _, lanes, depth = tuning.wide_shapes[-1]
-    across = min(work.inner, WARP)
-    slices = floor_power_of_two(min(tuning.few_threads // across, work.steps // depth))
-    groups = max(1, tuning.few_threads // (across * slices))
-    parts = min(ceil_div(work.steps, slices * tuning.storing_steps), _MOST_PARTS)
-    return Walk(lanes, depth, across, slices, groups, *_cut(work.steps, parts, slices * depth, 1))
-
-
 def _thread_shape(job: Reduction, work: Work, tuning: Tuning) -> tuple[int, int]:
     """Its lanes and its depth."""
     shapes = tuning.wide_shapes
