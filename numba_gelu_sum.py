@@ -238,10 +238,6 @@ def gelu_rescale(
     >>> gelu_rescale(torch.tensor([[8.0, 24.0]]), 1, torch.reciprocal)
     tensor([[0.5000, 1.5000]])
     """
-    if type(x) is not Tensor and (proxies := _fx(x)):
-        first, second = _rescaling.statistic_alone, _rescaling.rescaled_alone
-        found = handle_torch_function(first, proxies, x, dim, statistic, approximate)
-        return handle_torch_function(second, proxies, x, dim, approximate, function(found), found)
     return _rescaling.rescale(x, dim, function, statistic, approximate)
 
 
@@ -341,10 +337,8 @@ class GeluGRN(torch.nn.Module):
         return f"{self.weight.numel()}, eps={self.eps}, {options}"
 
     def forward(self, x: Tensor) -> Tensor:
-        given = x, self.weight, self.bias, self.eps, self.channels_last, self.approximate, self.rank
-        if type(x) is not Tensor and (proxies := _fx(x)):
-            return handle_torch_function(_grn.gelu_grn, proxies, *given)
-        return _grn.gelu_grn(*given)
+        options = self.eps, self.channels_last, self.approximate, self.rank
+        return _grn.gelu_grn(x, self.weight, self.bias, *options)
 
 
 def fuse_grn(model: torch.nn.Module) -> list[str]:

@@ -176,6 +176,58 @@ def segments(run: Row) -> str:
     return table(run, header, rows)
 
 
+def convnext(run: Row) -> str:
+    def cell(result: Row | None) -> str:
+        return f"{result['ms']:.1f}; {result['wall ms']:.1f}; {result['MiB']:,}" if result else ""
+
+    names = "eager", "ours", "compile", "both"
+    rows = (
+        [f"{row['library']}, batch {row['batch']}", *(cell(row["results"].get(n)) for n in names)]
+        for row in select(run, "convnext")
+    )
+    header = "kernel ms; wall ms; peak MiB", "eager", "`fuse_grn`", "compiled", "both"
+    return table(run, header, rows)
+
+
+def rescaling(run: Row) -> str:
+    lines = []
+    for kind, last, backward in itertools.product(("GRN", "gate"), (True, False), (True, False)):
+        if rows := select(run, "rescale", kind=kind, channels_last=last, backward=backward):
+            label = f"{kind}, channels {'last' if last else 'first'}{', backward' * backward}"
+            floors, overs = [*map(ratio, rows)], (gains(rows, n) for n in ("eager", "compile"))
+            lines.append([label, middle(floors), f"{max(floors):.2f}", *map(middle, overs)])
+    return table(
+        run, ["one layer", "times the floor", "worst", "over eager", "over compile"], lines
+    )
+
+
+def small_rescaling(run: Row) -> str:
+    def line(label: str, rows: list[Row], clocks: Iterable[str]) -> list[str]:
+        figures = (gains(rows, "eager", clock) for clock in clocks)
+        return [label, *(f"{middle(each)}; {min(each):.2f}" for each in figures)]
+
+    groups: dict[str, list[Row]] = {}
+    for row in select(run, "small rescale" if on_gpu(run) else "rescale"):
+        label = f"batch {row['shape'][0]}{', backward' * row['backward']}"
+        if not on_gpu(run):
+            order = "last" if row["channels_last"] else "first"
+            label = f"{row['threads']} thread(s), channels {order}"
+        groups.setdefault(label, []).append(row)
+    clocks = ["device", "wall"] if on_gpu(run) else ["wall"]
+    lines = (line(label, rows, clocks) for label, rows in groups.items())
+    return table(run, ["`GeluGRN` over eager", *(f"{clock} time" for clock in clocks)], lines)
+
+
+def waits(run: Row) -> str:
+    def line(row: Row) -> list[object]:
+        ours, peer = row["ours"], f"{row['compile']['seconds']:.1f}" if "compile" in row else ""
+        later = sum(step > 0 for step in ours["pauses at"])
+        return [row["scenario"], f"{ours['seconds']:.1f}", ours["kernels"], str(later), peer]
+
+    header = "empty caches", "ours, s", "kernels", "pauses after the first step", "compile, s"
+    return table(run, header, map(line, run.get("waits", ())))
+
+
 def losses(run: Row) -> str:
     """Every case with a quicker peer, by the clock that a user waits for."""
     lines = []
@@ -249,6 +301,8 @@ def cpu(run: Row) -> str:
         cells = (f"{middle(figures)}; {min(figures):.2f}" if figures else "" for figures in overs)
         return [label, *cells, *(middle(gains(each[-1], n, "wall")) for n in ("compile", "sum"))]
 
+    if not select(run, "medium"):
+        return ""
     lines = [
         line("float32", "medium", "forward", dtype="float32", backward=False),
         line("bfloat16", "medium", "forward", dtype="bfloat16"),
@@ -283,7 +337,9 @@ def rendered(page: str) -> str:
         "memory": tables(gpus, memory),
         "small": tables(gpus, small, routes),
         "cpu": tables(hosts, cpu, small),
-        "start": tables(runs, start),
+        "convnext": tables(gpus, convnext),
+        "rescaling": tables(gpus, rescaling) + "\n" + tables(runs, small_rescaling),
+        "start": tables(runs, start, waits),
         "losses": tables(runs, losses) or "None in the stored runs.\n",
         "furthest": tables(gpus, furthest),
     }

@@ -100,6 +100,14 @@ def test_a_scale_and_a_shift_that_broadcast_and_have_other_dtypes(device, dtype)
     )
 
 
+def test_the_gradient_of_one_scale_for_all_keeps_its_bits_at_any_thread_count(set_threads):
+    x, scale, found = torch.randn(2, 100_000), torch.ones((), requires_grad=True), set()
+    for threads in (1, 3, 4):
+        set_threads(threads)
+        found.add(torch.autograd.grad(gelu_rescale(x, 0, lambda s: scale), scale, x)[0].item())
+    assert len(found) == 1
+
+
 @statistics
 def test_a_module_is_called_once_and_trained(device, statistic):
     gate = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Sigmoid()).to(device)

@@ -65,7 +65,7 @@ class Terms(TorchDispatchMode):
 
 
 FUSED = ["square", "rescaled", "mean", "rescaled"]
-FUSED += ["gain slope", "mean slope", "shift slope", "norm slope"]
+FUSED += ["gain slope", "mean slope", "shift slope", "identity", "norm slope"]
 
 
 def test_a_training_step_takes_four_passes(block, x):

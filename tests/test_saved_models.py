@@ -1,8 +1,9 @@
 """What users stored with a released version still opens, and gives the same numbers.
 
 The files in saved/ are never rewritten. Those named pools_* are from commit 839b412, under PyTorch
-2.10: a weighted mean with a bias of 1, and a sum and a mean over segments. The others are from
-318414c, under 2.11: Linear (x + 1), GeluMean((0,), True, approximate="tanh") and GeluSum(1).
+2.10: a weighted mean with a bias of 1, and a sum and a mean over segments. Those named grn_*
+hold a GeluGRN whose parameters are 1, under 2.13. The others are from 318414c, under 2.11: Linear
+(x + 1), GeluMean((0,), True, approximate="tanh") and GeluSum(1).
 """
 
 import pickle
@@ -69,3 +70,10 @@ def test_saved_backward_operators_with_weights_and_segments(a):
         [[0.25] * 3, [0.75] * 3],
         [[4, 4.5, 5]] * 2,
     ]
+
+
+@pytest.mark.parametrize(("name", "scale"), [("model.pt", 1), ("fx.pt", 22)])
+def test_a_saved_model_that_rescales(device, name, scale):
+    x = torch.tensor([9.0, 12], device=device)[None, :, None].expand(1, 2, 3)
+    result = LOADERS[name](SAVED / f"grn_{name}").to(device)(x)
+    torch.testing.assert_close(result, (2 * x + 1) * scale)

@@ -3,6 +3,7 @@
 import datetime
 import itertools
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -12,7 +13,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from numba_gelu_sum import GeluMean, gelu_mean, gelu_sum
+from numba_gelu_sum import GeluGRN, GeluMean, gelu_mean, gelu_rescale, gelu_sum
 
 
 def graph_first(mesh):
@@ -149,6 +150,14 @@ def partial_input(mesh):
     torch.testing.assert_close(x.grad.full_tensor(), whole.grad)
 
 
+def rescaling(mesh):
+    whole = torch.randn(4, 3, 2)
+    x = distribute_tensor(whole, mesh, [Shard(0)])
+    for call in (lambda: gelu_rescale(x, 1, torch.sin), lambda: GeluGRN(2)(x)):
+        with pytest.raises(TypeError, match="x must be a tensor on one device, got DTensor"):
+            call()
+
+
 def data_parallel(mesh):
     model = nn.Sequential(nn.Linear(3, 4), GeluMean(1)).double()
     batch = torch.randn(2, 6, 5, 3, dtype=torch.float64)
@@ -172,7 +181,7 @@ def run(rank, rendezvous):
     dist.init_process_group("gloo", f"file://{rendezvous}", timeout, 2, rank)
     mesh = init_device_mesh("cpu", (2,))
     checks = graph_first, compiled, integers, shards, weights_and_bias, flattened, empty_rows
-    for check in (*checks, partial_input, data_parallel):
+    for check in (*checks, partial_input, rescaling, data_parallel):
         torch.manual_seed(0)
         check(mesh)
         if rank == 0:

@@ -15,6 +15,7 @@ from .operands import PACKET, Role, View, broadcast
 ROLES = {"outer": Role.INCOMING, "scale": Role.GAIN, "shift": Role.SHIFT, "norm": Role.NORM}
 # The arrays that each step may be given beside x. "outer" is the gradient of the rescaled result.
 ARRAYS: dict[str, list[tuple[str, ...]]] = {
+    Term.IDENTITY: [()],  # for the gradient of a scale or a shift that was broadcast
     Term.SQUARE: [()],
     Term.RESCALED: [("scale",), ("scale", "shift")],
     Term.GAIN_SLOPE: [("outer",)],

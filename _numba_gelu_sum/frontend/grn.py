@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
+from torch.fx import Proxy
+from torch.overrides import handle_torch_function
 
 from . import torch_internals
 from .operations.rescale import NORM_SLOPE, RESCALED, SQUARE, scale_and_shift_gradients, step
@@ -26,8 +28,11 @@ class _Layer(NamedTuple):
 def gelu_grn(
     x: Any, weight: Tensor, bias: Tensor, eps: float, channels_last: bool, form: str, rank: Any
 ) -> Tensor:
-    """`rank` is the only one that x may have, or None."""
+    """`rank` is the only one that x may have, or None. Saved torch.fx graphs name this function."""
     if not isinstance(x, Tensor):
+        if isinstance(x, Proxy):
+            arguments = x, weight, bias, eps, channels_last, form, rank
+            return handle_torch_function(gelu_grn, [x], *arguments)
         raise TypeError(f"x must be a tensor, got {type(x).__name__}")
     axis, axes = -1 if channels_last else 1, x.dim()
     if axes < 2 or axes != (rank or axes) or x.shape[axis] != weight.numel():

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
+from torch.fx import Proxy
+from torch.overrides import handle_torch_function
 
 from . import torch_internals
 from .arguments import FLOAT, broadcasts, check_dense, checked_axes, checked_form, dtype_name
@@ -23,6 +25,7 @@ from .operations.rescale import (
     SQUARE,
     scale_and_shift_gradients,
     step,
+    summed_to,
 )
 from .torch_internals import takes_autograd_functions
 
@@ -30,6 +33,9 @@ Axes = tuple[int, ...]
 
 
 def rescale(x: Any, dim: Any, function: Callable[..., Any], statistic: Any, form: Any) -> Tensor:
+    if type(x) is not Tensor and isinstance(x, Proxy):
+        found = statistic_alone(x, dim, statistic, form)
+        return rescaled_alone(x, dim, form, function(found), found)
     dims = _checked(x, dim, statistic, form)
     if not callable(function):
         raise TypeError(f"function must be callable, got {type(function).__name__}")
@@ -43,11 +49,15 @@ def rescale(x: Any, dim: Any, function: Callable[..., Any], statistic: Any, form
 
 
 def statistic_alone(x: Any, dim: Any, statistic: Any, form: Any) -> Tensor:
-    """This and the next are what torch.fx records, since it traces the function between them."""
+    """torch.fx records this and the next, and saved graphs name them."""
+    if isinstance(x, Proxy):
+        return handle_torch_function(statistic_alone, [x], x, dim, statistic, form)
     return _statistic(x, _checked(x, dim, statistic, form), statistic, form)
 
 
-def rescaled_alone(x: Tensor, dim: Any, form: str, returned: Any, statistic: Tensor) -> Tensor:
+def rescaled_alone(x: Any, dim: Any, form: str, returned: Any, statistic: Tensor) -> Tensor:
+    if isinstance(x, Proxy):
+        return handle_torch_function(rescaled_alone, [x], x, dim, form, returned, statistic)
     return _rescaled(x, checked_axes(dim, x.dim()), form, *_scale_and_shift(returned, statistic))
 
 
@@ -137,16 +147,19 @@ class _Rescaled(torch.autograd.Function):
         form: str,
     ) -> Tensor:
         ctx.save_for_backward(x, scale)
+        ctx.shift_shape = None if shift is None else shift.shape
         ctx.dims, ctx.form, ctx.shape = dims, form, link.shape
         return _rescaled(x, dims, form, scale, shift)
 
     @staticmethod
     def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
         (x, scale), (_, for_scale, for_shift, *_) = ctx.saved_tensors, ctx.needs_input_grad
-        sums: tuple[Tensor | None, ...] = None, None
+        of_scale = of_shift = None
         if for_scale or for_shift:
             sums = scale_and_shift_gradients(x, outer, ctx.dims, ctx.form, for_shift)
-        return None, *sums, outer, scale.expand(ctx.shape), None, None
+            of_scale = summed_to(scale.shape, sums[0]) if for_scale else None
+            of_shift = summed_to(ctx.shift_shape, sums[1]) if for_shift else None
+        return None, of_scale, of_shift, outer, scale.expand(ctx.shape), None, None
 
 
 _APPLY: Any = torch_internals.apply(_Statistic), torch_internals.apply(_Rescaled)

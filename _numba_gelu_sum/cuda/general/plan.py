@@ -9,8 +9,8 @@ from typing import NamedTuple
 from ...core import jobs
 from ...core.jobs import PARTIALS, Axis, Elementwise, Reduction, Term, Terms, X, count
 from ...core.operands import ITEMSIZE, Role, accumulator, ceil_div
+from .. import walks
 from ..launches import Access, Axes, Index, Int32, Int64, Launch, Real, Variant, index_bits
-from ..sweep import walks
 from ..tuning import Tuning
 
 DTYPES = (*ITEMSIZE,)  # the kernel knows each by its position, as it does roles and terms

@@ -8,11 +8,11 @@ import math
 
 from ...core.jobs import OUT, PARTIALS, Axis, Reduction, X, bare_sum, merge
 from ...core.operands import ITEMSIZE, PACKET, Operand, Role, accumulator
+from .. import walks
 from ..general import plan as general
 from ..launches import Launch
 from ..tuning import Tuning
 from . import plan as sweep
-from . import walks
 
 
 def widened(job: Reduction, tuning: Tuning) -> Reduction | None:

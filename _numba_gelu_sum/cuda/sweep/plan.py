@@ -5,12 +5,11 @@ from typing import NamedTuple
 from ...core import jobs
 from ...core.jobs import OUT, Axis, Reduction, X, count, merge, scaled
 from ...core.operands import ITEMSIZE, PACKET, Role, accumulator, ceil_div
-from .. import launches
+from .. import launches, walks
 from ..general import plan as general
 from ..launches import WARP, Access, Axes, Index, Int64, Launch, Real, Variant
 from ..tuning import Tuning
-from . import walks
-from .walks import Walk, Work
+from ..walks import Walk, Work
 
 
 class Arguments(NamedTuple):

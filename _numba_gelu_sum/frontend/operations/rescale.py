@@ -13,13 +13,13 @@ from ...core.jobs import Term
 from ...core.operands import View, result_shape
 from ...core.rescale import ARRAYS, ROLES, STORED, Step
 from .. import unfused
-from ..arguments import check_broadcasts, checked_axes, checked_form, same_shape
+from ..arguments import check_broadcasts, checked_axes, checked_form, may_hold, same_shape
 from ..operation import Call, Operation, Shape, Tensors
 from ..operators import define
 from ..routes import eager, through_pytorch
 
 # As plain strings, which an operator can take.
-SQUARE, RESCALED = str(Term.SQUARE), str(Term.RESCALED)
+IDENTITY, SQUARE, RESCALED = str(Term.IDENTITY), str(Term.SQUARE), str(Term.RESCALED)
 GAIN_SLOPE, SHIFT_SLOPE = str(Term.GAIN_SLOPE), str(Term.SHIFT_SLOPE)
 MEAN_SLOPE, NORM_SLOPE = str(Term.MEAN_SLOPE), str(Term.NORM_SLOPE)
 _STORED, _ARRAYS = [*map(str, STORED)], {str(term): names for term, names in ARRAYS.items()}
@@ -35,11 +35,18 @@ def step(term: str, dim: tuple[int, ...], approximate: str, **arrays: Tensor) ->
 
 def scale_and_shift_gradients(
     x: Tensor, outer: Tensor, dim: tuple[int, ...], approximate: str, for_shift: bool
-) -> tuple[Tensor, Tensor | None]:
-    """In the statistic's shape. Autograd adds them up further, for an input that is broadcast."""
+) -> tuple[Tensor, Any]:
+    """In the statistic's shape."""
     if for_shift:
         return step(SHIFT_SLOPE, dim, approximate, x=x, outer=outer).unbind()
     return step(GAIN_SLOPE, dim, approximate, x=x, outer=outer), None
+
+
+def summed_to(shape: Shape, sums: Tensor) -> Tensor:
+    """For an input that was broadcast. Autograd's own sum could change with the thread count."""
+    padded = (1,) * (sums.dim() - len(shape)) + tuple(shape)
+    dim = tuple([d for d, size in enumerate(padded) if not may_hold(size == sums.shape[d])])
+    return (step(IDENTITY, dim, "none", x=sums) if dim else sums).reshape(shape)
 
 
 def _check(shapes: Mapping[str, Shape], request: Step) -> tuple[Step, Shape]:
@@ -69,8 +76,8 @@ def _through_operator(tensors: Tensors, call: Call) -> Tensor:
 def _unfused(tensors: Tensors, request: Step, accurate: bool) -> Tensor:
     (term, dim, form), z = request, unfused.biased(tensors["x"], None)
     g, given = unfused.gelu(z, form, accurate), {n: one.to(z.dtype) for n, one in tensors.items()}
-    if term == SQUARE:
-        return unfused.add_up(g * g, dim, True, accurate)
+    if term in (IDENTITY, SQUARE):
+        return unfused.add_up(g * g if term == SQUARE else z, dim, True, accurate)
     if term == RESCALED:
         return g * given["scale"] + given["shift"] if "shift" in given else g * given["scale"]
     outer = given["outer"]
@@ -105,7 +112,10 @@ def _gradients(tensors: Tensors, request: Step, wanted: list[str]) -> Tensors:
         found["x"] = step(MEAN_SLOPE, dim, form, x=x, **arrays)
     if wanted != ["x"]:
         sums = scale_and_shift_gradients(x, incoming, dim, form, "shift" in wanted)
-        found |= dict(zip(("scale", "shift"), sums, strict=True))
+        named = zip(("scale", "shift"), sums, strict=True)
+        found |= {
+            name: summed_to(tensors[name].shape, one) for name, one in named if name in wanted
+        }
     return found
 
 

@@ -1,12 +1,12 @@
-"""How threads share out the slots and steps of a job."""
+"""How the threads of a sweep, or of the general kernel, share out slots and steps."""
 
 from typing import NamedTuple
 
-from ...core import jobs
-from ...core.jobs import Reduction, X, count, position
-from ...core.operands import ITEMSIZE, PACKET, Role, accumulator, ceil_div, floor_power_of_two
-from ..launches import WARP, inner_outputs
-from ..tuning import Tuning
+from ..core import jobs
+from ..core.jobs import Reduction, X, count, position
+from ..core.operands import ITEMSIZE, PACKET, Role, accumulator, ceil_div, floor_power_of_two
+from .launches import WARP, inner_outputs
+from .tuning import Tuning
 
 COLUMNS = "columns", "shifted"
 _MOST_THREADS = 512  # in a block, given its registers
