@@ -28,7 +28,6 @@ class _Site(NamedTuple):
     before: tuple[str, ...]  # the owner's modules from GELU up to the GRN
     eps: float
     channels_last: bool
-    form: str
 
 
 def fuse(model: nn.Module, fused_class: Callable[..., Any]) -> list[str]:
@@ -36,10 +35,11 @@ def fuse(model: nn.Module, fused_class: Callable[..., Any]) -> list[str]:
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     changed = []
     for name, owner in [*model.named_modules()]:
-        if site := _site(owner):
+        site = _site(owner)
+        if site and _is_as_built(owner, site) and (form := _form(owner.get_submodule("act"))):
             old = owner.get_submodule("grn")
             options = {"eps": site.eps, "channels_last": site.channels_last}
-            new = fused_class(old.get_parameter("weight").numel(), approximate=site.form, **options)
+            new = fused_class(old.get_parameter("weight").numel(), approximate=form, **options)
             new.weight, new.bias, new.rank = old.weight, old.bias, 4
             owner.grn = new.train(old.training)
             for child in site.before:
@@ -51,30 +51,27 @@ def fuse(model: nn.Module, fused_class: Callable[..., Any]) -> list[str]:
 
 
 def _site(owner: Any) -> _Site | None:
+    """What a module does from GELU to its GRN, if it is one that we know."""
     kinds = _class_name(owner), _class_name(getattr(owner, "grn", None))
-    if kinds == (_TIMM_MLP, _TIMM_GRN):
-        grn, dropout = owner.grn, owner.drop1
-        if not (type(dropout) is nn.Identity or (type(dropout) is nn.Dropout and dropout.p == 0)):
-            return None
-        before, eps = ("act", "drop1"), grn.eps
-        channels_last = _TIMM_AXES.get((grn.spatial_dim, grn.channel_dim, grn.wb_shape))
-    elif kinds == (_HF_LAYER, _HF_GRN):
-        before, eps, channels_last = ("act",), 1e-6, True  # type: ignore[assignment]
-    else:
+    if kinds == (_HF_LAYER, _HF_GRN):
+        return _Site(("act",), 1e-6, True)
+    if kinds != (_TIMM_MLP, _TIMM_GRN):
         return None
-    form = (
-        owner.act.approximate if type(owner.act) is nn.GELU else _FORMS.get(_class_name(owner.act))
-    )
-    replaced = [getattr(owner, child) for child in (*before, "grn")]
-    if (
-        channels_last is None
-        or not form
-        or "forward" in vars(owner)
-        or any(map(_is_hooked, replaced))
-    ):
-        return None
-    own = [name for name, _ in (*owner.grn.named_parameters(), *owner.grn.named_buffers())]
-    return _Site(before, eps, channels_last, form) if sorted(own) == ["bias", "weight"] else None
+    grn, dropout = owner.grn, owner.drop1
+    idle = type(dropout) is nn.Identity or (type(dropout) is nn.Dropout and dropout.p == 0)
+    last = _TIMM_AXES.get((grn.spatial_dim, grn.channel_dim, grn.wb_shape))
+    return _Site(("act", "drop1"), grn.eps, last) if idle and last is not None else None
+
+
+def _form(act: nn.Module) -> str | None:
+    return act.approximate if type(act) is nn.GELU else _FORMS.get(_class_name(act))
+
+
+def _is_as_built(owner: Any, site: _Site) -> bool:
+    replaced = [getattr(owner, child) for child in (*site.before, "grn")]
+    own = sorted(name for name, _ in (*owner.grn.named_parameters(), *owner.grn.named_buffers()))
+    hooked = "forward" in vars(owner) or any(map(_is_hooked, replaced))
+    return own == ["bias", "weight"] and not hooked
 
 
 def _class_name(module: Any) -> str:
