@@ -13,6 +13,8 @@ import torch
 from hypothesis import HealthCheck, settings
 
 ROOT = Path(__file__).parent.parent
+# Its thread for a GPU aborts a process that exits just after a backward pass: pytorch#38228.
+LET_AUTOGRAD_FINISH = "\nimport time\ntime.sleep(0.1)\n"
 
 # No deadline: an example may be the first to need a kernel, and compile it.
 settings.register_profile(
@@ -107,7 +109,7 @@ def python(tmp_path):
 
     def run(script, *flags, **environment):
         path = tmp_path / f"script{abs(hash(script))}.py"
-        path.write_text(textwrap.dedent(script))
+        path.write_text(textwrap.dedent(script) + LET_AUTOGRAD_FINISH * torch.cuda.is_available())
         search = os.pathsep.join([str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
         done = subprocess.run(
             [sys.executable, *flags, path],
