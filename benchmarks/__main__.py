@@ -229,10 +229,6 @@ def main() -> None:
                 print(row, flush=True)
             if device == "cuda":
                 report["waits"].append(convnext.first_step("transformers"))
-        if device == "cuda" and wanted("convnext"):
-            for row in convnext.measure(with_compile):
-                report["cases"].append(row)
-                print(row, flush=True)
         if wanted("routes"):
             report["routes"] = []
             for row in routes.measure(device, options.seed, with_compile):
@@ -264,6 +260,10 @@ def main() -> None:
                 row = run_case(case, device, copy_rate, compiled)
                 report["cases"].append(row | {"threads": threads})
                 tqdm.write(summary(row, device))
+        if device == "cuda" and wanted("convnext"):
+            for row in convnext.measure(with_compile):
+                report["cases"].append(row)
+                print(row, flush=True)
     finally:
         options.output.write_text(json.dumps(report).replace('{"group"', '\n{"group"') + "\n")
 
