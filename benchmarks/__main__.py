@@ -228,7 +228,7 @@ def main() -> None:
                 report["waits"].append(row)
                 print(row, flush=True)
             if device == "cuda":
-                report["waits"].append(convnext.first_step("transformers"))
+                report["waits"].append(convnext.first_step("transformers", device, 128))
         if wanted("routes"):
             report["routes"] = []
             for row in routes.measure(device, options.seed, with_compile):

@@ -3,14 +3,8 @@
 import copy
 import importlib.util
 import json
-import logging
-import logging.handlers
-import os
-import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,7 +12,7 @@ from torch import Tensor, nn
 
 from numba_gelu_sum import fuse_grn
 
-from . import timing
+from . import timing, waits
 from .cases import agrees
 
 _BLOCKS = "ConvNeXtBlock", "ConvNextV2Layer"
@@ -96,24 +90,16 @@ def _kernel_time(step: Callable[[], object]) -> float:
     return sum(event.self_device_time_total for event in profile.key_averages())
 
 
-def first_step(library: str) -> dict[str, Any]:
+def first_step(library: str, device: str, batch: int) -> dict[str, Any]:
     """Our compiling in a new process with an empty cache."""
-    with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", __name__, library]
-        environment = os.environ | {"NUMBA_GELU_SUM_CACHE_DIR": folder}
-        printed = subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[1])
-    return {"scenario": "ConvNeXt V2's first step", "ours": json.loads(printed.splitlines()[-1])}
+    ours = waits.in_a_new_process(__name__, library, device, str(batch))
+    return {"scenario": "ConvNeXt V2's first step", "ours": ours}
 
 
 if __name__ == "__main__":
-    log, compiles = logging.getLogger("numba_gelu_sum"), logging.handlers.BufferingHandler(10**6)
-    log.setLevel(logging.INFO)
-    log.addHandler(compiles)
-    fuse_grn(fused := build(sys.argv[1]).cuda())
-    step_of(fused, random_images(128, "cuda"))()
-    seconds = sum(record.args[-1] for record in compiles.buffer)  # type: ignore[index, misc]
-    print(
-        json.dumps(
-            {"seconds": round(seconds, 2), "pauses at": [0], "kernels": len(compiles.buffer)}
-        )
-    )
+    chosen, where, size = sys.argv[1:]
+    fuse_grn(fused := build(chosen).to(where))
+    with waits.logged_compiles() as compiles:
+        step_of(fused, random_images(int(size), where))()
+    seconds = sum(record.args[-1] for record in compiles)
+    print(json.dumps({"seconds": round(seconds, 2), "kernels": len(compiles)}))

@@ -221,7 +221,7 @@ def small_rescaling(run: Row) -> str:
 def waits(run: Row) -> str:
     def line(row: Row) -> list[object]:
         ours, peer = row["ours"], f"{row['compile']['seconds']:.1f}" if "compile" in row else ""
-        later = sum(step > 0 for step in ours["pauses at"])
+        later = sum(step > 0 for step in ours["pauses at"]) if "pauses at" in ours else ""
         return [row["scenario"], f"{ours['seconds']:.1f}", ours["kernels"], str(later), peer]
 
     header = "empty caches", "ours, s", "kernels", "pauses after the first step", "compile, s"

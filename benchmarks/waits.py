@@ -1,5 +1,6 @@
 """How long a new user waits for compilers. Each figure is from a new process with empty caches."""
 
+import contextlib
 import json
 import logging
 import logging.handlers
@@ -96,38 +97,50 @@ SCENARIOS = {
 def measure(device: str, seed: int, with_compile: bool) -> Iterator[dict[str, Any]]:
     for name, scenario in SCENARIOS.items():
         contenders = ["ours", "compile"] if with_compile and scenario.has_peer else ["ours"]
-        results = {one: _in_a_new_process(name, one, device, seed) for one in contenders}
+        results = {
+            one: in_a_new_process(__name__, name, one, device, str(seed)) for one in contenders
+        }
         yield {"scenario": name, **results}
 
 
-def _in_a_new_process(name: str, contender: str, device: str, seed: int) -> dict[str, Any]:
+def in_a_new_process(module: str, *arguments: str) -> dict[str, Any]:
+    """What the module prints last, as JSON, when it is run with empty caches."""
     with tempfile.TemporaryDirectory() as folder:
         environment = os.environ | {cache: str(Path(folder, cache)) for cache in _CACHES}
-        command = [sys.executable, "-m", __name__, name, contender, device, str(seed)]
+        command = [sys.executable, "-m", module, *arguments]
         printed = subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[1])
     return json.loads(printed.splitlines()[-1])
 
 
-def run(scenario: Scenario, contender: str, device: str, seed: int) -> dict[str, Any]:
-    """A step's wait is the time that it takes beyond that of a repeat."""
+@contextlib.contextmanager
+def logged_compiles() -> Iterator[list[Any]]:
+    """The log's records. Each has a compile's seconds as its last argument."""
     log, compiles = logging.getLogger("numba_gelu_sum"), logging.handlers.BufferingHandler(10**6)
     log.setLevel(logging.INFO)
     log.addHandler(compiles)
+    try:
+        yield compiles.buffer
+    finally:
+        log.removeHandler(compiles)
+
+
+def run(scenario: Scenario, contender: str, device: str, seed: int) -> dict[str, Any]:
+    """A step's wait is the time that it takes beyond that of a repeat."""
     ours = contender == "ours"
     function = scenario.ours if ours else torch.compile(scenario.plain, dynamic=True)
     rng, waits = random.Random(seed), []
     torch.manual_seed(seed)
-    for _ in range(scenario.steps):
-        with torch.device(device):
-            arguments = scenario.draw(rng)
-        _, wanted = _step(scenario.plain, arguments)  # first, so that PyTorch's start is left out
-        (first, result), (repeat, _) = (_step(function, arguments) for _ in range(2))
-        if not (result - wanted).norm() <= 0.02 * wanted.norm() + 1e-5:
-            raise ArithmeticError(f"{contender} computes something else")
-        waits.append(first - repeat)
-    log.removeHandler(compiles)
+    with logged_compiles() as compiles:
+        for _ in range(scenario.steps):
+            with torch.device(device):
+                arguments = scenario.draw(rng)
+            _, wanted = _step(scenario.plain, arguments)  # first, to leave out PyTorch's start
+            (first, result), (repeat, _) = (_step(function, arguments) for _ in range(2))
+            if not (result - wanted).norm() <= 0.02 * wanted.norm() + 1e-5:
+                raise ArithmeticError(f"{contender} computes something else")
+            waits.append(first - repeat)
     pauses = [step for step, wait in enumerate(waits) if wait > _PAUSE]
-    counted = {"kernels": len(compiles.buffer)} if ours else {}
+    counted = {"kernels": len(compiles)} if ours else {}
     return {"seconds": round(sum(waits), 2), "pauses at": pauses, **counted}
 
 
