@@ -22,10 +22,13 @@ from _numba_gelu_sum import explain as _explain
 from _numba_gelu_sum.frontend import arguments as _arguments
 from _numba_gelu_sum.frontend import fusing as _fusing
 from _numba_gelu_sum.frontend import grn as _grn
+from _numba_gelu_sum.frontend import grouping as _grouping
 from _numba_gelu_sum.frontend import operators as _operators
 from _numba_gelu_sum.frontend import rescaling as _rescaling
 from _numba_gelu_sum.frontend.backends import plain_kernel
+from _numba_gelu_sum.frontend.grouping import Grouping
 from _numba_gelu_sum.frontend.operations.reductions import reduce as _reduce
+from _numba_gelu_sum.frontend.operations.scatters import reduce as _reduce_edges
 from _numba_gelu_sum.frontend.operations.segments import reduce as _reduce_segments
 from _numba_gelu_sum.frontend.plain_input import check_plain_input
 from _numba_gelu_sum.frontend.torch_internals import never_traced
@@ -35,17 +38,21 @@ __all__ = [
     "GeluGRN",
     "GeluMean",
     "GeluSum",
+    "Grouping",
     "ModelNew",
     "decompositions",
     "explain",
     "fuse_grn",
     "gelu_mean",
     "gelu_rescale",
+    "gelu_scatter_mean",
+    "gelu_scatter_sum",
     "gelu_segment_mean",
     "gelu_segment_sum",
     "gelu_sum",
     "gelu_sum_kernel",
     "gelu_sum_plain",
+    "group",
 ]
 
 _Dim = SupportsIndex | Sequence[SupportsIndex] | None
@@ -172,24 +179,32 @@ def gelu_mean(
 
 
 def gelu_segment_sum(
-    x: Any, offsets: Any, *, approximate: str = "none", dtype: Any = None, check: bool = True
+    x: Any,
+    offsets: Any,
+    *,
+    approximate: str = "none",
+    dtype: Any = None,
+    check: bool = True,
+    weight: Any = None,
+    bias: Any = None,
 ) -> Any:
     """Row s of the result is `F.gelu(x[offsets[s]:offsets[s + 1]]).sum(0)`.
 
     Args:
         x: As for `gelu_sum`, with at least one axis.
         offsets: 1-D int32 or int64, of x's kind and device, never falling, within 0..len(x).
-        approximate, dtype: As for `gelu_sum`.
+        approximate, dtype, weight, bias: As for `gelu_sum`.
         check: Whether bad offsets raise an error, for which a call on a GPU must wait. Without
             it they give unspecified values.
 
     >>> gelu_segment_sum(torch.tensor([8.0, 9.0, 10.0]), torch.tensor([0, 2, 2, 3]))
     tensor([17.,  0., 10.])
     """
-    if proxies := _fx(x, offsets):
-        options = {"approximate": approximate, "dtype": dtype, "check": check}
+    if proxies := _fx(x, offsets, weight, bias):
+        options = dict(approximate=approximate, dtype=dtype, check=check, weight=weight, bias=bias)
         return handle_torch_function(gelu_segment_sum, proxies, x, offsets, **options)
-    return _reduce_segments(x, offsets, False, approximate, check, 0.0, dtype)
+    arrays = {"x": x, "offsets": offsets}
+    return _reduce_segments(arrays, weight, bias, False, approximate, check, 0.0, dtype)
 
 
 def gelu_segment_mean(
@@ -199,18 +214,95 @@ def gelu_segment_mean(
     approximate: str = "none",
     dtype: Any = None,
     check: bool = True,
+    weight: Any = None,
+    bias: Any = None,
     empty: float = nan,
 ) -> Any:
-    """The mean of each segment, or `empty` where it has no rows. See `gelu_segment_sum`.
+    """The mean of each segment, or `empty` where it has no rows or weight. See `gelu_segment_sum`.
 
     >>> gelu_segment_mean(torch.tensor([8.0, 9.0, 10.0]), torch.tensor([0, 2, 2, 3]), empty=0)
     tensor([ 8.5000,  0.0000, 10.0000])
     """
-    if proxies := _fx(x, offsets):
-        options = {"approximate": approximate, "dtype": dtype, "check": check, "empty": empty}
-        return handle_torch_function(gelu_segment_mean, proxies, x, offsets, **options)
+    if proxies := _fx(x, offsets, weight, bias):
+        options = dict(approximate=approximate, dtype=dtype, check=check, weight=weight, bias=bias)
+        return handle_torch_function(gelu_segment_mean, proxies, x, offsets, **options, empty=empty)
+    arrays, empty = {"x": x, "offsets": offsets}, _arguments.checked_empty(empty)
+    return _reduce_segments(arrays, weight, bias, True, approximate, check, empty, dtype)
+
+
+def group(index: Tensor, size: int) -> Grouping:
+    """Check and sort one end of a graph's edges, once for all layers and steps.
+
+    Args:
+        index: 1-D int32 or int64, in any order, with values in `range(size)`. It is copied.
+        size: The number of rows that it chooses from: the result's, or x's for a `source`.
+
+    >>> group(torch.tensor([2, 0, 2]), 4)
+    Grouping(edges=3, size=4, device='cpu')
+    """
+    if proxies := _fx(index, size):
+        return handle_torch_function(group, proxies, index, size)
+    return _grouping.group(index, size)
+
+
+def gelu_scatter_sum(
+    x: Tensor,
+    index: Tensor | Grouping,
+    size: int | None = None,
+    *,
+    source: Tensor | Grouping | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    approximate: str = "none",
+    dtype: Any = None,
+) -> Tensor:
+    """For each edge e, `out[index[e]] += weight[e] * F.gelu(x[source[e]] + bias[e])`.
+
+    Args:
+        x: A float tensor with a row for each node, or without `source` for each edge.
+        index, source: The ends of the edges, in any order. A plain tensor is checked and sorted in
+            each call, which waits for a GPU. With what `group` makes of one, a call never waits.
+        size: The rows of the result. A `Grouping` knows them.
+        weight, bias: As for `gelu_sum`. They broadcast to `(edges, *x.shape[1:])`.
+        approximate, dtype: As for `gelu_sum`.
+
+    >>> src, dst = torch.tensor([[0, 1, 1], [2, 2, 0]])
+    >>> gelu_scatter_sum(torch.tensor([8.0, 9.0, 10.0]), dst, 3, source=src)
+    tensor([ 9.,  0., 17.])
+    """
+    if proxies := _fx(x, index, size, source, weight, bias):
+        options = dict(
+            source=source, weight=weight, bias=bias, approximate=approximate, dtype=dtype
+        )
+        return handle_torch_function(gelu_scatter_sum, proxies, x, index, size, **options)
+    return _reduce_edges(x, index, size, source, weight, bias, (False, approximate, 0.0, dtype))
+
+
+def gelu_scatter_mean(
+    x: Tensor,
+    index: Tensor | Grouping,
+    size: int | None = None,
+    *,
+    source: Tensor | Grouping | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    approximate: str = "none",
+    dtype: Any = None,
+    empty: float = 0.0,
+) -> Tensor:
+    """`gelu_scatter_sum` over each row's count or sum of weights, or `empty` where it has none.
+
+    >>> gelu_scatter_mean(torch.tensor([8.0, 9.0, 10.0]), torch.tensor([2, 2, 0]), 3)
+    tensor([10.0000,  0.0000,  8.5000])
+    """
+    if proxies := _fx(x, index, size, source, weight, bias):
+        options = dict(
+            source=source, weight=weight, bias=bias, approximate=approximate, dtype=dtype
+        )
+        options["empty"] = empty
+        return handle_torch_function(gelu_scatter_mean, proxies, x, index, size, **options)
     empty = _arguments.checked_empty(empty)
-    return _reduce_segments(x, offsets, True, approximate, check, empty, dtype)
+    return _reduce_edges(x, index, size, source, weight, bias, (True, approximate, empty, dtype))
 
 
 def gelu_rescale(
@@ -374,7 +466,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 
     The program then runs without this library, at PyTorch's speed and accuracy.
     """
-    return {operator.overload: operator.lowered for operator in _operators.OPERATORS}
+    return dict(_operators.LOWERED)
 
 
 def __getattr__(name: str) -> Any:

@@ -140,6 +140,51 @@ def segment_gradient_error(
     return max(errors, default=0.0)
 
 
+def edge_errors(
+    found: Mapping[str, Tensor],
+    given: Mapping[str, Tensor],
+    approximate: str = "none",
+    mean: bool = False,
+    empty: float = 0.0,
+) -> dict[str, float]:
+    """`sum_error` for a scatter's "result", and for the gradients that `found` has beside it.
+
+    `given` has x, the index and any source, weight, bias and incoming gradient. An edge whose
+    index is negative lies in no segment.
+    """
+    x, index, source = given["x"], given["index"].long(), given.get("source")
+    z, size, w = _operands(x if source is None else x[source], *map(given.get, ("weight", "bias")))
+    inside, rows = (index >= 0).view(-1, *[1] * (x.dim() - 1)), len(found["result"])
+    w, index = torch.where(inside, w, 0).expand_as(z), index.clamp(min=0)
+
+    def add_at(where: Tensor, terms: Tensor, rows: int = rows) -> Tensor:
+        zeros = terms.new_zeros(rows + 1, *terms.shape[1:])
+        grid = (4 * zeros.index_add(0, where, terms.abs())).log2().ceil().exp2().nan_to_num(0, 0)
+        coarse = terms + grid[where] - grid[where]  # as in `_sum`
+        rest = (terms - coarse).nan_to_num(0)
+        return (zeros.index_add(0, where, coarse) + zeros.index_add(0, where, rest))[:rows]
+
+    g = gelu(torch.where((w == 0) & ~z.isfinite(), 0, z), approximate)
+    total = add_at(index, w) if mean else w.new_ones(rows, *x.shape[1:])
+    divisor = torch.where(total == 0, math.inf, total)
+    centre, reach = add_at(index, _masked(w, g)) / divisor, add_at(index, w.abs() * size) / divisor
+    wanted = {"result": (torch.where(total == 0, empty, centre), reach.abs())}
+    if "incoming" in given:
+        share = torch.where(total == 0, 0, given["incoming"].double() / divisor)
+        share, centre, reach = (
+            torch.cat([t, t.new_zeros(1, *t.shape[1:])])[index] for t in (share, centre, reach)
+        )
+        share = torch.where(inside, share, 0)
+        terms = _masked(w, share * slope(z, approximate)), _masked(w, share).abs()
+        wanted["x"] = terms if source is None else (*[add_at(source, t, len(x)) for t in terms],)
+        if "bias" in found:
+            wanted["bias"] = _shared_sums(*terms, given["bias"].shape, z.to(x.dtype))
+        if "weight" in found:
+            terms = share * (g - mean * centre), share.abs() * (size + mean * reach.abs())
+            wanted["weight"] = _shared_sums(*terms, given["weight"].shape, z.to(x.dtype))
+    return {n: _error(found[n], wanted[n][0], TOLERANCE[x.dtype] * wanted[n][1]) for n in found}
+
+
 def _by_length(offsets: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """The segments of each length, and a matrix of their rows."""
     lengths = offsets.diff()

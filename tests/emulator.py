@@ -7,6 +7,7 @@ Every access is checked for alignment and bounds, and every 32-bit cast for over
 import contextlib
 import ctypes
 import functools
+import queue
 import struct
 import sys
 import threading
@@ -210,15 +211,26 @@ def _count_votes(barrier, votes, voter, vote):
     return total
 
 
+def _shuffle(mail, me, members, value, distance):
+    partner = me ^ distance
+    assert members >> me % 32 & 1 and members >> partner % 32 & 1
+    mail[me, partner].put(value)
+    return mail[partner, me].get(timeout=60)
+
+
 def _run(launch, addresses):
     given = {one.role: at for one, at in zip(launch.operands, addresses, strict=True)}
     values = tuple(given.get(one.role, 0) for one in launch.variant.accesses), _unpacked(launch)
     threads = [SimpleNamespace(x=x, y=y) for y, x in np.ndindex(launch.block[::-1])]
 
     votes = {}
+    mail = {(a, a ^ 1 << b): queue.SimpleQueue() for a in range(len(threads)) for b in range(5)}
 
     def run_thread(index, block, shared, barrier):
+        me = index.y * launch.block[0] + index.x
         _thread.__dict__.update(
+            laneid=me % 32,
+            shfl_xor_sync=functools.partial(_shuffle, mail, me),
             threadIdx=index,
             blockIdx=block,
             blockDim=SimpleNamespace(x=launch.block[0], y=launch.block[1]),
@@ -349,5 +361,6 @@ def segment_reduce(x, offsets, mean=False, check=True, empty=0.0, dtype=None):
 
 def segment_gradient(incoming, x, offsets, mean=False):
     out, request = torch.full_like(x, torch.nan), segments.SegmentRequest(mean, "none")
-    _emulate_program(segments.backward, request, x=x, out=out, offsets=offsets, incoming=incoming)
+    build = functools.partial(segments.backward, of=["x"])
+    _emulate_program(build, request, x=x, out=out, offsets=offsets, incoming=incoming)
     return out

@@ -17,7 +17,7 @@ from numba_gelu_sum import gelu_sum
 
 
 @pytest.mark.parametrize(
-    "kernel", ["reduce", "fold", "elementwise", "segments", "seams", "segments backward"]
+    "kernel", ["reduce", "fold", "elementwise", "segments", "seams", "each row"]
 )
 def test_a_kernel_needs_nothing_of_numba_and_cannot_raise(kernel):
     module = compiler.optimised_module(Variant(kernel, bare_sum("float32")))

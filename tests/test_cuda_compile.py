@@ -143,7 +143,9 @@ def test_segment_kernels_load_wide_and_stay_in_float32_registers(dtype, capabili
     offsets, request = torch.arange(8), segments.SegmentRequest(True, "none")
     backend = PlanningBackend(cuda_plan)
     segments.forward(backend, views_of(x=x, out=result, offsets=offsets), request)
-    segments.backward(backend, views_of(x=x, out=x, offsets=offsets, incoming=result), request)
+    segments.backward(
+        backend, views_of(x=x, out=x, offsets=offsets, incoming=result), request, ["x"]
+    )
     assert len(backend.launches) == 3
     for planned in backend.launches:
         text = compiled(planned, capability)

@@ -1,5 +1,6 @@
 """The segment kernels' indexing and barriers, checked without a GPU."""
 
+import graph_cases
 import pytest
 import torch
 from cases import DTYPES, tuned
@@ -68,3 +69,32 @@ def test_wild_offsets_stay_in_bounds_and_raise_the_alarm(entries, integer):
     with pytest.raises(ValueError, match="offsets"):
         emulator.segment_reduce(x, offsets)
     assert emulator.segment_gradient(torch.ones(entries - 1, 5), x, offsets).isfinite().all()
+
+
+@pytest.mark.parametrize(("gathered", "mean"), [(True, False), (True, True), (False, False)])
+@pytest.mark.parametrize("kind", graph_cases.OPERANDS)
+def test_scatters_and_their_gradients(kind, gathered, mean):
+    given = graph_cases.graph(kind, 110, (2, 12), gathered=gathered, rows=9)
+    with emulator.in_place_of_the_cpu():
+        graph_cases.assert_right(given, 9, mean)
+
+
+@pytest.mark.parametrize("kind", ["edge weights", "attention"])
+def test_weighted_segments_leave_out_the_rows_outside_them(kind):
+    given = graph_cases.graph(kind, 90, (3, 8), dtype=torch.bfloat16, gathered=False)
+    given["x"][:5] = given["x"][-7:] = torch.nan
+    given["offsets"], _ = offsets_of([3, 0, 60, 1, 14], start=5), given.pop("index")
+    with emulator.in_place_of_the_cpu():
+        graph_cases.assert_right(given, mean=True)
+
+
+@pytest.mark.parametrize("kind", ["edge features", "edge weights", "attention"])
+def test_damaged_groupings_stay_in_bounds(kind):
+    given = graph_cases.graph(kind, 150, (2, 4), rows=9)
+    ends = {
+        "index": graph_cases.wild_grouping(150, 9),
+        "source": graph_cases.wild_grouping(150, 16),
+    }
+    with emulator.in_place_of_the_cpu():  # which checks each access
+        found, _ = graph_cases.outcomes(lambda g: graph_cases.call(g | ends, mean=True), given)
+    assert found["result"].shape == (9, 2, 4)

@@ -127,7 +127,7 @@ def test_the_unfused_sum_does_not_drift(device):
 
 
 def test_the_expression_for_other_devices(x, offsets, monkeypatch):
-    for module in ("tensors", "routes", "operations.segments"):
+    for module in ("tensors", "routes", "operations.unfused_segments"):
         monkeypatch.setattr(f"_numba_gelu_sum.frontend.{module}.has_kernels", lambda x: False)
     plans.clear()
     torch.testing.assert_close(gelu_segment_mean(x, offsets, empty=0), plain_mean(x))

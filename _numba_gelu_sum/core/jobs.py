@@ -89,16 +89,20 @@ class Elementwise(NamedTuple):
 
 
 class Segmented(NamedTuple):
-    """Sums over runs of x's rows, or a term stored for each element: see `segments`."""
+    """Sums over runs of rows, or a result for each row: see `segments`."""
 
     operands: tuple[Operand, ...]
     terms: Terms
-    columns: tuple[Axis, ...]  # all axes but the first, in out's memory order
+    columns: tuple[Axis, ...]  # all axes but the first: those that are folded, then in out's order
     steps: tuple[int, ...]  # the strides along the first
     rows: int
+    sums: int  # the runs that the rows are cut into, or 0 for a result for each row
+    fold: int  # neighbouring columns that such a result adds up
+    sources: int  # the length of x
     segments: int
-    mean: bool
-    empty: int = 0  # the bits of an empty segment's result, repeated to fill 64
+    mean: bool  # whether each sum is divided by its length,
+    spread: bool  # or each term by its segment's
+    empty: float = 0.0  # the result of no rows, or where a sum and its DIVISOR are both 0
     kind: Literal["segmented"] = "segmented"
 
 
@@ -203,9 +207,10 @@ def partial_bytes(job: Reduction) -> int:
 def scratch_end(job: Job) -> int:
     """How much of the scratch must exist for this job to write its result."""
     out = job.operands[OUT]
-    if out.array != SCRATCH or job.kind != "reduction":
+    if out.array != SCRATCH or job.kind == "elementwise":
         return 0
-    reach = sum([(size - 1) * max(strides[OUT], 0) for size, strides in job.kept])
+    axes = job.kept if job.kind == "reduction" else (*job.columns, Axis(job.sums, job.steps))
+    reach = sum([(size - 1) * max(strides[OUT], 0) for size, strides in axes])
     return out.offset + reach + ITEMSIZE[out.dtype]
 
 

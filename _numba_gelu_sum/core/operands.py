@@ -28,8 +28,12 @@ class Role(StrEnum):
     GAIN = "gain"  # what GELU is rescaled by
     SHIFT = "shift"  # what is then added; in a backward pass, the statistic's gradient
     NORM = "norm"  # the statistic, where it is one
-    OFFSETS = "offsets"
-    ALARM = "alarm"  # a word to set if the offsets are bad, or a null address
+    GROUPS = "groups"  # the offsets that cut a job's rows into sums
+    ORDER = "order"  # the edge that each row stands for
+    SOURCE = "source"  # an edge's row of x
+    INDEX = "index"  # an edge's segment, which is its row of the forward pass's result
+    OFFSETS = "offsets"  # of those segments: they give their lengths, and stand in for an index
+    ALARM = "alarm"  # a word to set if the groups are bad, or a null address
     PIECES = "pieces"  # the partial sums of the segments that cross a seam
     RECORDS = "records"  # which segments those are
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from .jobs import PARTIALS, SCRATCH, Job, Reduction, scratch_end
+from .jobs import PARTIALS, SCRATCH, Job, Reduction, Segmented, scratch_end
 from .operands import PACKET, Operand, ceil_div
 
 # Takes a stream, which a CPU ignores, and addresses.
@@ -33,7 +33,7 @@ class Backend(Protocol):
     def plan(self, job: Job) -> Sequence[Launch]:
         """Mostly one launch, and up to three. Pure: it compiles and runs nothing."""
 
-    def fuses(self, job: Reduction) -> bool:
+    def fuses(self, job: Reduction | Segmented) -> bool:
         """Whether it takes this job, which both sums and stores, rather than two."""
 
     def load(self, launch: Any, sources: Sources) -> Launcher:

@@ -51,9 +51,9 @@ def optimised_module(variant: Variant) -> Any:
         "fold": sums.fold,
         "reduce": kernels.reduce,
         "elementwise": kernels.elementwise,
-        "segments": segment_kernels.forward,
+        "segments": segment_kernels.add_up,
         "seams": segment_kernels.seams,
-        "segments backward": segment_kernels.backward,
+        "each row": segment_kernels.each_row,
     }[variant.kernel](variant)
     module = jit.module_of(function, _ENTRY)
     tuning = llvm.create_pipeline_tuning_options(speed_level=3)

@@ -50,7 +50,7 @@ def _copy_each(target: Any, to_next: Any, source: Any, step: Any, count: Any, si
 
 
 @on_integers
-def _copy_rows(buffer: Any, source: Any, axes: Any, run: Any, rows: Any, size: Any) -> None:
+def copy_rows(buffer: Any, source: Any, axes: Any, run: Any, rows: Any, size: Any) -> None:
     as_written()
     step, row_step, run_bytes = pairs_at(axes)[0][1], pairs_at(axes)[1][1], run * size
     end = buffer + rows * run_bytes
@@ -95,7 +95,7 @@ def gather(
         source = start + offset(line, axes + PAIR_BYTES, rank - 1) + column * step
         run = min(columns - column, length)
         runs = min(rows - line % rows, length // run) if run == columns else 1
-        _copy_rows(buffer, source, axes, run, runs, size)
+        copy_rows(buffer, source, axes, run, runs, size)
         buffer, length = buffer + runs * run * size, length - runs * run
         line, column = line + runs, 0
 

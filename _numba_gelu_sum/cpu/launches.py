@@ -6,11 +6,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ..core.jobs import Axis, Term, Terms, X
-from ..core.operands import ITEMSIZE, Operand, Role, accumulator
+from ..core.operands import ITEMSIZE, Operand, Role, accumulator, ceil_div, floor_power_of_two
 
 LANES = 2048  # running sums in a tile: they stay in the first-level cache
 BLOCK = 64  # terms that a loop may compute together
-MOST_OPERANDS = 7
+MOST_OPERANDS = 13
+FOLD_LANES = 8  # in a fold's vector
+_FOLD_TERMS = 8  # that one fold adds in a row: more would cost accuracy
 # A loop's *stretches* are each operand's address, then where x goes on, then a float64 scale.
 AHEAD, SCALE = MOST_OPERANDS, MOST_OPERANDS + 1
 LEAST_SHARED = 1 << 15  # elements that are worth waking other threads for
@@ -75,6 +77,22 @@ def layouts(
         [(ITEMSIZE[operand.dtype], rank), *pairs, *[(1, 0)] * (rank - len(pairs))]
         for operand, pairs in zip(operands, own, strict=True)
     ]
+
+
+def folds(tile: Sequence[tuple[int, bool]]) -> list[Pair]:
+    """Each (length, width) wraps every group of `length` lanes round `width` lanes."""
+    found: list[Pair] = []
+    inner = 1
+    for size, summed in tile:
+        rows, own = size, []
+        while summed and rows > 1:
+            left = ceil_div(rows, _FOLD_TERMS)
+            if inner == 1:  # come down to one vector or less, and then add neighbours
+                left = min(ceil_div(left, FOLD_LANES) * FOLD_LANES, floor_power_of_two(rows))
+            own.append((2, 1) if left == rows else (rows * inner, left * inner))
+            rows = rows // 2 if left == rows else left
+        found, inner = own + found, inner * size  # outer axes first: their vectors are fuller
+    return found
 
 
 def result_loop(x: str, out: str) -> Variant:

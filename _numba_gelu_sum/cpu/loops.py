@@ -111,7 +111,7 @@ def _term(variant: Variant) -> Function:
     (summed, stored, form, *_), arithmetic = variant.terms, _arithmetic(variant.terms.dtype)
     real, operands = arithmetic.real, enumerate(variant.operands)
     elements = {role: _element(k, dtype, arithmetic) for k, (role, dtype) in operands if k != OUT}
-    if stored not in _INTO_BUFFERS:
+    if stored not in _INTO_BUFFERS and Role.SCALE not in elements:
         elements[Role.SCALE] = arithmetic.jit(lambda at, i: real(doubles_at(at)[SCALE]))
     add_term = terms.adder(summed or stored or Term.IDENTITY, form, elements, arithmetic)
     nothing = terms.nothing(elements, arithmetic)

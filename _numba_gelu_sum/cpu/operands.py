@@ -14,8 +14,8 @@ from .intrinsics import PAIR_BYTES, call_loop, pairs_at, pointer_to, words_at
 from .jit import on_integers
 from .launches import AHEAD, BLOCK, LANES
 
-_HEADER = 64
-BUFFER_BYTES = _HEADER + 8 * (LANES + BLOCK)
+HEADER = 64
+BUFFER_BYTES = HEADER + 8 * (LANES + BLOCK)
 _bytes_at = pointer_to(np.int8)
 
 
@@ -42,15 +42,15 @@ def fetch(start: Any, layout: Any, buffer: Any, first: Any, length: Any) -> Any:
     held = words_at(buffer)
     if held[0] != start or held[1] != first + length:  # else an earlier step left it there
         held[0], held[1] = start, first + length
-        copies.gather(buffer + _HEADER, start, axes, rank, first, length, size)
-    return buffer + _HEADER
+        copies.gather(buffer + HEADER, start, axes, rank, first, length, size)
+    return buffer + HEADER
 
 
 @on_integers
 def look_ahead(stretches: Any, x_buffer: Any, following: Any) -> None:
     """Tell the loop where x's next stretch starts. If x is gathered, that may be mostly gaps."""
     stretch = words_at(stretches)[X]
-    words_at(stretches)[AHEAD] = stretch if stretch == x_buffer + _HEADER else following
+    words_at(stretches)[AHEAD] = stretch if stretch == x_buffer + HEADER else following
 
 
 @on_integers
@@ -62,8 +62,8 @@ def put(
     if step == size and length >= BLOCK and first + length <= columns:
         call_loop(write, start + first * size, stretches, length)
     else:
-        call_loop(write, buffer + _HEADER, stretches, length)
-        copies.scatter(buffer + _HEADER, start, layout + PAIR_BYTES, rank, first, length, size)
+        call_loop(write, buffer + HEADER, stretches, length)
+        copies.scatter(buffer + HEADER, start, layout + PAIR_BYTES, rank, first, length, size)
 
 
 @on_integers

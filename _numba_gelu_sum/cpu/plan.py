@@ -8,17 +8,14 @@ reduced axes.
 """
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..core import jobs
 from ..core.jobs import OUT, Axis, Elementwise, Job, Reduction, X, count
 from ..core.operands import ITEMSIZE, Role, accumulator, ceil_div, floor_power_of_two
-from . import segment_plan
-from .launches import BLOCK, LANES, LEAST_SHARED, Launch, Pair, Variant, layouts, result_loop
+from . import launches, segment_plan
+from .launches import BLOCK, LANES, LEAST_SHARED, Launch, Variant, layouts, result_loop
 
-FOLD_LANES = 8  # in a fold's vector
-_FOLD_TERMS = 8  # that one fold adds in a row: more would cost accuracy
 _LONG_RUN = 256  # elements that make up for the cost of starting on them
 _WRAP = 512  # lanes over which a long sum is wrapped
 _SMALL_TASK = 1 << 12  # elements that are worth a part of their own, if threads would be idle
@@ -118,7 +115,9 @@ def _reduce(job: Reduction, parts: int) -> Launch:
     tile, piece, kept, reduced = _tiling(job)
     *inner, (cut, cut_is_reduced) = tile
     below, pieces = math.prod([axis.size for axis, _ in inner]), ceil_div(cut.size, piece)
-    folds = _folds([*[(axis.size, summed) for axis, summed in inner], (piece, cut_is_reduced)])
+    folds = launches.folds(
+        [*[(axis.size, summed) for axis, summed in inner], (piece, cut_is_reduced)]
+    )
 
     def tile_axes(k: int) -> tuple[Axis, ...]:
         of_result = job.operands[k].role in (Role.OUT, Role.DIVISOR)  # they meet a folded tile
@@ -197,22 +196,6 @@ def _tiling(job: Reduction) -> _Tiling:
     kept = [axis for axis, summed in outside if not summed]
     reduced = [axis for axis, summed in outside if summed]
     return _Tiling(tile, piece, kept, reduced if count(job.reduced) else [*job.reduced])
-
-
-def _folds(tile: Sequence[tuple[int, bool]]) -> list[Pair]:
-    """Each (length, width) wraps every group of `length` lanes round `width` lanes."""
-    folds: list[Pair] = []
-    inner = 1
-    for size, summed in tile:
-        rows, own = size, []
-        while summed and rows > 1:
-            left = ceil_div(rows, _FOLD_TERMS)
-            if inner == 1:  # come down to one vector or less, and then add neighbours
-                left = min(ceil_div(left, FOLD_LANES) * FOLD_LANES, floor_power_of_two(rows))
-            own.append((2, 1) if left == rows else (rows * inner, left * inner))
-            rows = rows // 2 if left == rows else left
-        folds, inner = own + folds, inner * size  # outer axes first: their vectors are fuller
-    return folds
 
 
 def _mask(job: Job) -> int:

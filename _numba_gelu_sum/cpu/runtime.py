@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from operator import add, itemgetter
 from typing import Any
 
-from ..core.jobs import OUT, Job, Reduction
+from ..core.jobs import OUT, Job, Reduction, Segmented
 from ..core.process import is_forked, libc
 from ..core.program import Launcher, Sources
 from . import compiler
@@ -38,8 +38,8 @@ class Cpu:
     def plan(self, job: Job) -> tuple[Launch, ...]:
         return plan(job)
 
-    def fuses(self, job: Reduction) -> bool:
-        return False
+    def fuses(self, job: Reduction | Segmented) -> bool:
+        return job.kind == "segmented" and job.sums > 0 and job.terms.summed == job.terms.stored
 
     def load(self, launch: Launch, sources: Sources) -> Launcher:
         kernel = _KERNEL(compiler.load(launch.kernel))

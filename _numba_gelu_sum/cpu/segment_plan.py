@@ -1,59 +1,76 @@
 """The tasks of a job on segments. No plan depends on the thread count, so no result does.
 
 x is cut into *shares* of rows, and very wide rows into *chunks* of columns. A task is one of each.
-A *seam* lies between two shares. The pieces of a segment that crosses one go to the scratch, which
+A *seam* lies between two shares. The pieces of a sum that crosses one go to the scratch, which
 holds for each seam a row of sums before it and one after it, and a second pass adds them up.
 """
 
 from typing import NamedTuple
 
-from ..core.jobs import OUT, PARTIALS, Axis, Segmented, Term, X, bare_sum, count, merge, position
-from ..core.operands import ITEMSIZE, Operand, Role, accumulator, ceil_div
-from ..core.segments import scratch_room, seam_bytes
-from .launches import LANES, LEAST_SHARED, Launch, Variant, layouts, result_loop
+from ..core.jobs import OUT, PARTIALS, Axis, Segmented, X, bare_sum, count, merge, position
+from ..core.operands import Operand, Role, accumulator, ceil_div
+from ..core.segments import THROUGH, empty_bits, scratch_room, seam_bytes
+from .launches import LANES, LEAST_SHARED, Launch, Variant, folds, layouts, result_loop
 
 _SMALL_TASK, _FEW_TASKS = 1 << 12, 32  # elements that are worth a task, up to so many tasks
 _LARGE_TASK, _MOST_TASKS = 1 << 17, 256  # more are costly, since one thread may join their seams
 _LEAST_ROWS = 8  # in a share
-# The backward kernel makes these operands for its loop. The weight is 0 outside every segment.
-BACKWARD_LOOP = Role.X, Role.OUT, Role.WEIGHT, Role.INCOMING
+_IN_LOOP = Role.X, Role.OUT, Role.WEIGHT, Role.BIAS, Role.INCOMING, Role.TOTAL, Role.CENTRE
+_NAMED = Role.STORED, Role.DIVISOR, Role.ALARM, Role.GROUPS, Role.ORDER, Role.SOURCE, Role.INDEX
+# How an operand's rows are found. Only `IN_ORDER` has them among the axes of its layout.
+BY_ORDER, BY_SOURCE, BY_SEGMENT, IN_ORDER = range(4)
 
 
 class Arguments(NamedTuple):
-    """The table holds the layouts of x, out and any incoming gradient, with rows outermost."""
+    """The table holds the folds, and then each operand's layout and (route, step)."""
 
-    terms: int  # the addresses of the two loops
-    write: int
-    offsets: int  # which operands these are
+    terms: int  # the addresses of loops: the one that computes terms,
+    write: int  # the one that rounds results,
+    last: int  # and either the one that rounds stored terms, or `sums.fold`
+    stored: int  # which operands these are, or -1
+    divisor: int
     alarm: int
+    groups: int
+    order: int
+    source: int
+    index: int
+    offsets: int
     pieces: int
-    incoming: int
+    in_loop: int  # the first so many operands. A scale for each term may follow them
     rank: int
-    offsets_step: int
-    offsets_size: int
-    entries: int
     rows: int
+    sums: int
+    sources: int
+    segments: int
     columns: int
+    chunk: int  # its columns
     chunks: int
     share: int  # its rows
     tasks: int
+    fold: int
+    folds: int
     mean: int
+    spread: int
     empty: int
-    incoming_step: int
+    no_weight: float
 
 
 def plan(job: Segmented) -> tuple[Launch, ...]:
-    x, out, sums = job.operands[X].dtype, job.operands[OUT].dtype, accumulator(job.terms.dtype)
-    if job.terms.summed is None:
-        dtypes = x, out, sums, job.operands[position(job.operands, Role.INCOMING)].dtype
-        write = Variant("loop", job.terms, tuple(zip(BACKWARD_LOOP, dtypes, strict=True)))
-        return (_launch(job, "segments backward", (write, write)),)
-
-    stored = job.terms._replace(summed=None, stored=Term.GELU)  # in a buffer, for the kernel to add
-    terms = Variant("loop", stored, ((Role.X, x), (Role.OUT, sums)))
-    first = _launch(job, "segments", (terms, result_loop(x, out)))
+    sums = accumulator(job.terms.dtype)
+    out, stored = job.operands[OUT].dtype, position(job.operands, Role.STORED)
+    read = [(one.role, one.dtype) for one in job.operands if one.role in _IN_LOOP]
+    if job.terms.summed:  # the terms go to a buffer, for the kernel to add
+        read[OUT] = Role.OUT, sums
+    term = job.terms._replace(summed=None, stored=job.terms.summed or job.terms.stored)
+    compute = Variant("loop", term, (*read, *[(Role.SCALE, sums)] * job.spread))
+    last = write = result_loop(sums, out)
+    if stored >= 0:
+        last = result_loop(sums, job.operands[stored].dtype)
+    elif job.fold > 1:
+        last = Variant("fold", bare_sum(sums))
+    first = _launch(job, (compute, write, last), len(read))
     seams = ceil_div(job.rows, first.arguments.share) - 1
-    if seams < 1:
+    if seams < 1 or not job.sums:
         return (first,)
     operands = *job.operands, Operand(Role.PIECES, PARTIALS, sums)
     first = first._replace(operands=operands, partial_bytes=seams * seam_bytes(job))
@@ -65,49 +82,60 @@ def plan(job: Segmented) -> tuple[Launch, ...]:
     )
 
 
-def _launch(job: Segmented, kernel: str, loops: tuple[Variant, Variant]) -> Launch:
-    columns, backward = count(job.columns), job.terms.summed is None
-    elements = (job.rows + (0 if backward else job.segments)) * columns
+def _launch(job: Segmented, loops: tuple[Variant, ...], in_loop: int) -> Launch:
+    columns, out_rows = count(job.columns), job.sums or job.rows
+    elements = (job.rows + job.sums) * columns
     few, many = min(elements // _SMALL_TASK, _FEW_TASKS), min(elements // _LARGE_TASK, _MOST_TASKS)
-    chunks, most_shares = ceil_div(columns, LANES), 1 + scratch_room(job) // seam_bytes(job)
+    chunk = (LANES // job.fold or 1) * job.fold
+    chunks, most_shares = ceil_div(columns, chunk), 1 + scratch_room(job) // seam_bytes(job)
     shares = ceil_div(max(few, many), chunks) if elements >= LEAST_SHARED else 1
 
-    offsets, incoming = (position(job.operands, role) for role in (Role.OFFSETS, Role.INCOMING))
-    out_rows = job.rows if backward else job.segments
-    rows = {X: (job.rows, job.steps[X]), OUT: (out_rows, job.steps[OUT])}
-    if backward:  # each of its rows is repeated for all those of a segment
-        rows[incoming] = job.rows, 0
-    own = layouts([job.operands[k] for k in rows], [_flat(job, k, *rows[k]) for k in rows])
+    roles = [operand.role for operand in job.operands]
+    routes = [_route(role, roles) for role in roles[: len(job.steps)]]
+    axes = [_flat(job, k, route) for k, route in enumerate(routes)]
+    table, wraps = [], folds([(min(job.fold, LANES), True)])
+    for k, layout in enumerate(own := layouts(job.operands[: len(routes)], axes)):
+        table += [*layout, (routes[k], job.steps[k])]
     arguments = Arguments(
-        terms=0,
-        write=0,
-        offsets=offsets,
-        alarm=position(job.operands, Role.ALARM),
+        *(0, 0, 0, *[position(job.operands, role) for role in (*_NAMED, Role.OFFSETS)]),
         pieces=len(job.operands),  # `plan` appends it
-        incoming=incoming,
+        in_loop=in_loop,
         rank=len(own[X]) - 1,
-        offsets_step=job.steps[offsets],
-        offsets_size=ITEMSIZE[job.operands[offsets].dtype],
-        entries=job.segments + 1,
         rows=job.rows,
+        sums=job.sums,
+        sources=job.sources,
+        segments=job.segments,
         columns=columns,
+        chunk=chunk,
         chunks=chunks,
         share=max(ceil_div(job.rows, min(shares, most_shares)), _LEAST_ROWS),
         tasks=shares * chunks,
+        fold=job.fold,
+        folds=len(wraps),
         mean=job.mean,
-        empty=job.empty,
-        incoming_step=job.steps[incoming] if backward else 0,
+        spread=job.spread,
+        empty=empty_bits(job),
+        no_weight=job.empty,
     )
     return Launch(
-        *(Variant(kernel, bare_sum(job.terms.dtype)), loops, job.operands),
-        arguments,
-        [pair for layout in own for pair in layout],
+        Variant("segments" if job.sums else "each row", bare_sum(job.terms.dtype)),
+        *(loops, job.operands, arguments, wraps + table),
         tasks=arguments.tasks,
         elements=elements,
-        dense_out_bytes=out_rows * columns * ITEMSIZE[job.operands[OUT].dtype],
+        dense_out_bytes=out_rows * columns // job.fold * own[OUT][0][0],
     )
 
 
-def _flat(job: Segmented, k: int, rows: int, step: int) -> tuple[Axis, ...]:
-    columns = [(size, (strides[k],)) for size, strides in job.columns]
-    return merge([*columns, (rows, (step,))], 1)
+def _route(role: Role, roles: list[Role]) -> int:
+    if THROUGH.get(role) == Role.INDEX:
+        return BY_SEGMENT
+    if THROUGH.get(role) in roles:
+        return BY_SOURCE
+    return BY_ORDER if Role.ORDER in roles and role not in (Role.OUT, Role.DIVISOR) else IN_ORDER
+
+
+def _flat(job: Segmented, k: int, route: int) -> tuple[Axis, ...]:
+    """On any other route, the last axis repeats one row."""
+    columns = [(size, (strides[k],)) for size, strides in job.columns if k != OUT or strides[k]]
+    rows = max(job.rows, job.sums), (job.steps[k] if route == IN_ORDER else 0,)
+    return merge([*columns, rows], 1)

@@ -9,8 +9,7 @@ from ..numerics.lowering import Function
 from . import vectors
 from .intrinsics import as_written, not_inlined, pointer_to
 from .jit import on_integers
-from .launches import Variant
-from .plan import FOLD_LANES
+from .launches import FOLD_LANES, Variant
 from .vectors import add, add_neighbours, only, store
 
 _WIDE_LANES = 32

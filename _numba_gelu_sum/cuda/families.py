@@ -5,7 +5,7 @@ from .common import intrinsics
 from .elementwise import kernel as elementwise
 from .general import kernel as general
 from .launches import Variant
-from .segments import backward, forward, seams
+from .segments import each_row, seams, sums
 from .sweep import kernel as sweep
 from .tiles import kernel as tiles
 from .transposing import kernel as transposing
@@ -17,9 +17,9 @@ _BUILDERS = {
     "transposing": transposing.build_forward,
     "transposing backward": transposing.build_backward,
     "elementwise": elementwise.build,
-    "segments": forward.build,
+    "segments": sums.build,
     "seams": seams.build,
-    "segments backward": backward.build,
+    "each row": each_row.build,
 }
 
 

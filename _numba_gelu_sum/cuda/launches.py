@@ -50,6 +50,9 @@ class Variant(NamedTuple):
     def target(self) -> str:
         return self.accesses[OUT].dtype
 
+    def has(self, role: Role) -> bool:
+        return any([access.role == role for access in self.accesses])
+
     def position(self, role: Role) -> int:
         return [access.role for access in self.accesses].index(role)
 

@@ -1,6 +1,6 @@
 """Which family of kernels takes a job. The same layout on the same GPU gives the same plan."""
 
-from ..core.jobs import Axis, Elementwise, Job, Reduction, Term, X, count, position
+from ..core.jobs import Axis, Elementwise, Job, Reduction, Segmented, Term, X, count, position
 from ..core.operands import ITEMSIZE, PACKET, Role
 from . import plain
 from .elementwise import plan as elementwise
@@ -37,8 +37,10 @@ def plan(job: Job, tuning: Tuning) -> tuple[Launch, ...]:
     return sweep.plan(job, family, tuning)
 
 
-def fuses(job: Reduction, tuning: Tuning) -> bool:
+def fuses(job: Reduction | Segmented, tuning: Tuning) -> bool:
     """Only a sweep has two sums. To store as well pays only in whole packets, or for a small x."""
+    if job.kind == "segmented":
+        return True
     if job.terms.also_summed:
         return _family(job, tuning) != "general"
     return _family(job, tuning) in ("general", "columns", "rows", "ragged")

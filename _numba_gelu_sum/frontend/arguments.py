@@ -76,11 +76,13 @@ def same_shape(shape: Sequence[int], wanted: Sequence[int]) -> bool:
     return len(shape) == len(wanted) and all(may_hold(n == wanted[d]) for d, n in enumerate(shape))
 
 
-def check_broadcasts(shape: Sequence[int], x_shape: Sequence[int], argument: str) -> None:
+def check_broadcasts(
+    shape: Sequence[int], x_shape: Sequence[int], argument: str, whose: str = "x's"
+) -> None:
     if broadcasts(shape, x_shape):
         return
     missing = len(x_shape) - len(shape)
-    message = f"{argument} must broadcast to x's shape {tuple(x_shape)}, got {tuple(shape)}"
+    message = f"{argument} must broadcast to {whose} shape {tuple(x_shape)}, got {tuple(shape)}"
     for added in range(missing, 0, -1):  # it may be meant for earlier axes
         if broadcasts(shape, x_shape[:-added]):
             raise ValueError(f"{message}; did you mean {argument}[...{', None' * added}]?")
@@ -99,6 +101,19 @@ def flag(value: Any, argument: str) -> bool:
     if not isinstance(value, (int, np.bool_)):
         raise TypeError(f"{argument} must be a bool, got {value!r}")
     return bool(value)
+
+
+def checked_size(size: Any) -> int:
+    """A tracer's size is a symbol or a tensor, and stays one."""
+    if not (
+        isinstance(size, torch.SymInt) or (isinstance(size, Tensor) and torch.jit.is_tracing())
+    ):
+        if type(size) is bool or not hasattr(size, "__index__"):
+            raise TypeError(f"size must be an integer, the rows of the result, got {size!r}")
+        size = size if type(size) is int else operator.index(size)
+    if not may_hold(size >= 0):
+        raise ValueError(f"size must not be negative, got {size}")
+    return size
 
 
 def checked_keepdim(keepdim: Any) -> bool:

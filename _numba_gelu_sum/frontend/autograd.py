@@ -23,7 +23,7 @@ class GeluReduce(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
         operation, request, names = ctx.call.operation, ctx.call.request, ctx.names
-        given = dict(zip(names, ctx.saved_tensors))  # noqa: B905 (`strict` is slow to pass)
+        given: Any = dict(zip(names, ctx.saved_tensors))  # noqa: B905 (`strict` is slow to pass)
         given["incoming"] = incoming
         if operation.gradients:
             wanted = [name for k, name in enumerate(names) if ctx.needs_input_grad[1 + k]]
@@ -31,6 +31,8 @@ class GeluReduce(torch.autograd.Function):
         visible = is_dynamo_compiling() or is_grad_enabled()
         route = operation.through_operator if visible else _eager_backward
         _, for_x, *for_others = ctx.needs_input_grad
+        if for_x and operation.for_gradient_of_x:
+            given = operation.for_gradient_of_x(given)
         gradients: list[Tensor | None] = [None] * len(names)
         # x's gradient goes with the last other one, which is the bias's, since they share terms.
         for k in range(len(for_others), 0, -1):

@@ -46,6 +46,10 @@ class Operation:
     unfused_gradient: Any = None
     # In place of a backward operator: (tensors, request, the names wanted) -> their gradients.
     gradients: Callable[[Tensors, Any, list[str]], Tensors] | None = None
+    # Adds any tensors that only x's gradient needs.
+    for_gradient_of_x: Callable[[Tensors], Tensors] | None = None
+    # (tensors, an input's name) -> whether a result like it has its memory order, or is contiguous.
+    keeps_order: Callable[[Tensors, str], bool] = lambda tensors, name: True
     # (x, request) -> the result's dtype, if the call names none.
     default_dtype: Callable[[Tensor, Any], torch.dtype] = _as_a_sum
     # request -> whether the result has x's shape, dtype and memory order. If not, it is contiguous.
@@ -62,9 +66,13 @@ class Call(NamedTuple):
     dtype: Any  # of the result; None for the default
     of: tuple[str, ...] = ()  # in a backward pass, the one or two inputs whose gradients it gives
 
-    def models(self) -> tuple[str, ...]:
-        """The inputs that its results are laid out like, unless its one result is contiguous."""
-        return self.of or (("x",) if self.operation.like_x(self.request) else ())
+    def empty_results(self, tensors: Tensors) -> list[Tensor]:
+        """Those that are shaped like an input. If there are none, its one result is contiguous."""
+        results = []
+        for name in self.of or (("x",) if self.operation.like_x(self.request) else ()):
+            model, ordered = tensors[name], self.operation.keeps_order(tensors, name)
+            results.append(torch.empty_like(model) if ordered else model.new_empty(model.shape))
+        return results
 
 
 def unpack(question: tuple[Any, ...], arrays: tuple[Any, ...]) -> tuple[Call, dict[str, Any]]:

@@ -6,7 +6,7 @@ with two results gives x's gradient too.
 """
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from .torch_internals import entry_point, in_a_mode
 _FIRST_IMPORT = not hasattr(torch.ops.numba_gelu_sum, "gelu_reduce")
 _library = torch.library.Library("numba_gelu_sum", "FRAGMENT")
 OPERATORS: list["Operator"] = []
+LOWERED: dict[Any, Callable[..., Any]] = {}  # each operator, helpers too, in PyTorch operations
 
 
 def define(operation: Operation, name: str, parameters: str, results: int = 1) -> Any:
@@ -34,6 +35,7 @@ def define(operation: Operation, name: str, parameters: str, results: int = 1) -
     packet, _, overload_name = name.partition(".")
     overload = getattr(getattr(torch.ops.numba_gelu_sum, packet), overload_name or "default")
     OPERATORS.append(operator := Operator(operation, overload, parameters, results))
+    LOWERED[overload] = operator.lowered
     if _FIRST_IMPORT:
         for device in ("CPU", "CUDA"):
             _library.impl(overload, operator.kernel, device)
@@ -41,6 +43,20 @@ def define(operation: Operation, name: str, parameters: str, results: int = 1) -
         torch.library.register_fake(overload, operator.fake_kernel, lib=_library)
         torch.library.register_vmap(overload, operator.batched, lib=_library)
         torch_internals.try_before_dispatch(overload, operator.repeat)
+    return overload
+
+
+def define_helper(
+    schema: str, kernel: Callable[..., Any], lowered: Callable[..., Any], *tags: torch.Tag
+) -> Any:
+    """An operator on integers, whose kernel calls PyTorch's own. A tracer does not look inside."""
+    name = schema.partition("(")[0]
+    if _FIRST_IMPORT:
+        _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
+        _library.impl(name, entry_point(kernel), "CompositeExplicitAutograd")
+        torch.library.register_fake(f"numba_gelu_sum::{name}", lowered, lib=_library)
+    overload = getattr(torch.ops.numba_gelu_sum, name).default
+    LOWERED[overload] = lowered
     return overload
 
 
@@ -110,7 +126,7 @@ class Operator:
     def fake_kernel(self, *args: Any) -> Any:
         call, given = self.parse(args)
         call, shape = check_tensors(call, given)
-        alike = [torch.empty_like(given[name]) for name in call.models()]
+        alike = call.empty_results(given)
         return as_returned(alike or [given["x"].new_empty(shape, dtype=call.dtype)])
 
     @entry_point

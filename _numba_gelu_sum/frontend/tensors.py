@@ -38,8 +38,8 @@ class TensorPlan(plans.Plan):
             extent = check_storage(tensor, view)
             memory.append((len(views) - 1, view.phase, ITEMSIZE[view.dtype], extent))
         results, layouts = {}, []  # the shape, strides and dtype of each, to allocate
-        for name, model in zip(("out", "stored"), call.models(), strict=False):
-            alike = torch.empty_like(tensors[model])  # only to learn PyTorch's choice of strides
+        # These are made only to learn PyTorch's choice of strides.
+        for name, alike in zip(("out", "stored"), call.empty_results(tensors), strict=False):
             results[name] = interfaces.describe_by_strides(alike, name)[1]
             layouts.append((tuple(alike.shape), alike.stride(), alike.dtype))
         if not results and "out" not in tensors:

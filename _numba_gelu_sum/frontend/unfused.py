@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .arguments import may_hold
+
 _FAR = 40  # both tails are 0 here, even in float64
 _LINEAR = 2 * math.sqrt(2 / math.pi)
 _CUBIC = 0.044715 * _LINEAR
@@ -90,6 +92,30 @@ def quotient(sums: Tensor, totals: Tensor, empty: float) -> Tensor:
     """With `empty` in place of 0 / 0, which then passes no gradient."""
     nothing = (totals == 0) & (sums == 0)
     return torch.where(nothing, empty, sums / torch.where(nothing, 1, totals))
+
+
+def gradient_terms(
+    z: Tensor, weight: Any, incoming: Tensor, divisor: Tensor, centre: Any, form: str, of: str
+) -> Tensor:
+    """What each term adds to the gradient `of` an input. A mean's own value is its `centre`."""
+    if of == "weight":
+        terms = gelu(z, form, True)
+        if centre is not None:
+            nothing = (divisor == 0) & (centre == 0)
+            incoming, divisor = torch.where(nothing, 0, incoming), torch.where(nothing, 1, divisor)
+            terms = terms - centre
+        return terms * (incoming / divisor)
+    if weight is None:
+        return slope(z, form) * (incoming / divisor)
+    share = quotient(weight.to(z.dtype), divisor, 0.0) * without_masked(incoming, weight)
+    return slope(z, form) * share
+
+
+def summed_to(model: Tensor, terms: Tensor) -> Tensor:
+    """Over the axes along which that was broadcast."""
+    shape = with_rank(model, terms.dim()).shape
+    shared = [d for d, size in enumerate(shape) if not may_hold(size != 1)]
+    return add_up(terms, tuple(shared), True, True).reshape(model.shape)
 
 
 def with_rank(tensor: Tensor, rank: int, at: int = 0) -> Tensor:

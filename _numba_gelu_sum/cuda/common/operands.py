@@ -43,8 +43,12 @@ class Operands:
         terms: Terms,
         arithmetic: CudaArithmetic,
         left_in_row: Callable[[int], Function] | None = None,
+        in_segments: bool = False,
     ) -> None:
-        """For an operand k read in pairs, left_in_row(k)(where) counts to the end of its row."""
+        """For an operand k read in pairs, left_in_row(k)(where) counts to the end of its row.
+
+        `in_segments`, every load has a scale, and none waits for its weight: few are zero there.
+        """
         self._arithmetic, self._width, jit = arithmetic, width, arithmetic.jit
         positions = {access.role: k for k, access in enumerate(accesses)}
         readers = {a.role: Reader(a, width, arithmetic) for a in accesses if a.role in _READ}
@@ -66,10 +70,10 @@ class Operands:
                 counter = reader.row_counter(left_in_row(positions[role]))
                 loads[role] = self.each([loads[role], counter])
             self.elements[role] = reader.element()
-        if terms.stored:
+        if terms.stored or in_segments:
             self.elements[Role.SCALE] = jit(lambda load, j: load.scale)
 
-        mask = readers.get(Role.WEIGHT) if terms.maskable else None
+        mask = readers.get(Role.WEIGHT) if terms.maskable and not in_segments else None
         self._masked = mask is not None
         self.wanted = mask.any_nonzero(self.elements[Role.WEIGHT]) if mask else jit(lambda _: True)
         # `wanted` is exact for a repeated weight, so that its terms need no test of their own.

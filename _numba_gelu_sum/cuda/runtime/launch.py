@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...core import process
-from ...core.jobs import Job, Reduction
+from ...core.jobs import Job, Reduction, Segmented
 from ...core.program import Launcher, Sources
 from ..launches import Launch, Variant
 from ..planner import fuses, plan
@@ -42,7 +42,7 @@ class Gpu:
     def plan(self, job: Job) -> tuple[Launch, ...]:
         return plan(job, self.tuning)
 
-    def fuses(self, job: Reduction) -> bool:
+    def fuses(self, job: Reduction | Segmented) -> bool:
         return fuses(job, self.tuning)
 
     def load(self, launch: Launch, sources: Sources) -> Launcher:

@@ -20,8 +20,8 @@ from .plan import FILLS, cell_width
 
 def filler(variant: Variant, arithmetic: CudaArithmetic) -> Function:
     index, locate, jit = intrinsics.integer(variant.index_bits), intrinsics.locate, arithmetic.jit
-    read = parts.offset_reader(variant, arithmetic)
-    offsets, alarm = map(variant.position, (Role.OFFSETS, Role.ALARM))
+    groups, alarm = parts.Offsets(variant, Role.GROUPS, arithmetic), variant.position(Role.ALARM)
+    read, table = groups.read, groups.table
     width, word = cell_width(variant.width, variant.target), blocks.register_type(variant.target)
     store, cell_bytes = intrinsics.storer(variant.target, width), width * ITEMSIZE[variant.target]
     store_one = intrinsics.storer("float32", 1)
@@ -29,8 +29,9 @@ def filler(variant: Variant, arithmetic: CudaArithmetic) -> Function:
     @jit
     def look(k: Any, lengths: Any, addresses: Any, plan: Any, first: Any, hop: Any) -> None:
         cell = min(index(first + k * hop), index(plan.all_cells - 1))
-        at = addresses[offsets] + locate(cell, plan.cells)[0]
-        start, end = read(at), read(at + plan.offsets_step)
+        offsets, step, _, _ = table(addresses, plan)
+        at = offsets + locate(cell, plan.cells)[0] * step
+        start, end = read(at), read(at + step)
         lengths[k] = index(end - start) if 0 <= start <= end <= plan.rows else index(-1)
 
     look_at_all = intrinsics.unrolled(FILLS, look)

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from ...core.jobs import OUT, PARTIALS, Axis, Segmented, X, bare_sum, count, position
+from ...core.jobs import OUT, PARTIALS, Axis, Segmented, X, bare_sum, count, merge, position
 from ...core.operands import (
     ITEMSIZE,
     PACKET,
@@ -13,61 +13,69 @@ from ...core.operands import (
     ceil_div,
     floor_power_of_two,
 )
-from ...core.segments import scratch_room, seam_bytes
+from ...core.segments import empty_bits, scratch_room, seam_bytes
 from .. import launches
-from ..launches import SECTOR, WARP, Access, Axes, Index, Int64, Launch, Variant
+from ..launches import SECTOR, WARP, Access, Axes, Index, Int64, Launch, Real, Variant
 from ..tuning import Tuning
 
 FILLS = 8  # cells of the result that one thread looks at
 RECORD_BYTES = 32  # that say which segment crosses a seam
-MOST_THREADS = 128  # that the forward kernel's shared memory is laid out for
+MOST_THREADS = 128  # that the summing kernel's shared memory is laid out for
 TAPER = 4  # how much shorter the short shares are
 _DEPTH, _NARROW_DEPTH = 4, 8
+_MOST_WIDTH = 8
+_FURTHER = Role.WEIGHT, Role.BIAS, Role.INCOMING, Role.TOTAL, Role.CENTRE
 
 
-class Forward(NamedTuple):
-    x_step: Int64  # bytes from row to row
-    out_step: Int64
-    offsets_step: Int64
+class Sums(NamedTuple):
+    out_step: Int64  # bytes from row to row
     sums_step: Int64
     empty: Int64
     blocks: Axes  # lead from a block's index to its share's, and to its first slot
-    columns: Axes  # in slots, with x's strides
-    cells: Axes  # lead from a cell of the result to its segment's offset
+    columns: Axes  # in slots
+    steps: Axes  # the rows
+    cells: Axes  # lead from a cell of the result to its row
+    totals: Axes  # and from an element to its divisor
     walking_blocks: Index  # the others fill
     all_cells: Index
-    entries: Index
     rows: Index
+    sums: Index
+    sources: Index
+    segments: Index
     slots: Index
     long_shares: Index  # the first so many are `TAPER` times as long as the short ones
     short_walk: Index
     short_rows: Index  # in a short share
     mean: Index
+    spread: Index
+    no_weight: Real
 
 
 class Seams(NamedTuple):
     out_step: Int64
     sums_step: Int64
     blocks: Axes  # lead to a block's first seam and first slot
+    totals: Axes
     seams: Index
     block_seams: Index
     slots: Index
     mean: Index
+    no_weight: Real
 
 
-class Backward(NamedTuple):
-    x_step: Int64
-    out_step: Int64
-    offsets_step: Int64
-    incoming_step: Int64
+class EachRow(NamedTuple):
     blocks: Axes
-    columns: Axes  # with each operand's strides
-    entries: Index
+    columns: Axes
+    steps: Axes
     rows: Index
-    slots: Index
+    sources: Index
+    segments: Index
+    slots: Index  # threads to a row
+    fold: Index  # loads to a result
+    slices_log2: Index
     walk: Index
     turns_log2: Index  # so many neighbouring walkers take turns at their rows
-    mean: Index
+    spread: Index
 
 
 class _Grid(NamedTuple):
@@ -84,7 +92,7 @@ class _Grid(NamedTuple):
 
 
 def plan(job: Segmented, tuning: Tuning) -> tuple[Launch, ...]:
-    return _forward(job, tuning) if job.terms.summed else (_backward(job, tuning),)
+    return _sums(job, tuning) if job.sums else (_each_row(job, tuning),)
 
 
 def cell_width(width: int, dtype: str) -> int:
@@ -92,10 +100,10 @@ def cell_width(width: int, dtype: str) -> int:
     return min(width, PACKET // ITEMSIZE[dtype])
 
 
-def _forward(job: Segmented, tuning: Tuning) -> tuple[Launch, ...]:
-    width, sums = _width(job, X), accumulator(job.terms.dtype)
+def _sums(job: Segmented, tuning: Tuning) -> tuple[Launch, ...]:
+    width, sums = _width(job), accumulator(job.terms.dtype)
     most_shares = 1 + scratch_room(job) // (seam_bytes(job) + RECORD_BYTES)
-    grid = _grid(job, width, tuning, tuning.walk_rows, most_shares)
+    grid = _grid(job, count(job.columns) // width, tuning, tuning.walk_rows, most_shares)
     if min(grid.shares, most_shares) >= tuning.many_shares and grid.walk >= tuning.walk_rows:
         grid = _tapered(grid, job.rows, most_shares, tuning.short_shares_part)
     seams, threads = max(grid.shares - 1, 0), grid.across * grid.walkers
@@ -103,32 +111,30 @@ def _forward(job: Segmented, tuning: Tuning) -> tuple[Launch, ...]:
         Operand(Role.PIECES, PARTIALS, sums, offset=seams * RECORD_BYTES),
         Operand(Role.RECORDS, PARTIALS, "int64"),
     )
-    operands, offsets_step = job.operands + scratch, job.steps[position(job.operands, Role.OFFSETS)]
     row_cells = count(job.columns) // cell_width(width, job.operands[OUT].dtype)
-    cells = Axis(row_cells, (0,)), Axis(job.segments, (offsets_step,))
-    slots = launches.in_units_of(width, job.columns)
-    columns = tuple([Axis(size, strides[:1]) for size, strides in slots])
-    walking = grid.shares * grid.chunks
-    bits = _index_bits(job, columns + cells, count(cells), tuning)
+    cells, totals = (Axis(row_cells, (0,)), Axis(job.sums, (1,))), _totals(job)
+    walking, columns = grid.shares * grid.chunks, launches.in_units_of(width, job.columns)
+    variant = _variant(job, "segments", width, tuning, job.sums * count(job.columns), scratch)
     first = Launch(
-        _variant(job, "segments", launches.wide_accesses(operands), width, bits),
-        operands,
+        variant._replace(ranks=(len(columns), len(totals))),
+        job.operands + scratch,
         (walking + ceil_div(count(cells), threads * FILLS), 1),
         (grid.across, grid.walkers),
         2 * MOST_THREADS * width * ITEMSIZE[sums],
-        Forward(
-            *(job.steps[X], job.steps[OUT], offsets_step, seam_bytes(job) // 2, job.empty),
-            *(grid.blocks(), columns, cells, walking, count(cells)),
-            *(job.segments + 1, job.rows, grid.slots),
-            *(grid.long_shares, grid.walk, grid.walk * grid.walkers, job.mean),
+        Sums(
+            *(job.steps[OUT], seam_bytes(job) // 2, empty_bits(job)),
+            *(grid.blocks(), columns, (Axis(1, job.steps),), cells, totals, walking, count(cells)),
+            *(job.rows, job.sums, job.sources, job.segments, grid.slots),
+            *(grid.long_shares, grid.walk, grid.walk * grid.walkers),
+            *(job.mean, job.spread, job.empty),
         ),
         seams * (seam_bytes(job) + RECORD_BYTES),
     )
-    return (first, _seams(job, scratch, seams, tuning)) if seams else (first,)
+    return (first, _seams(job, first, seams, tuning)) if seams else (first,)
 
 
-def _seams(job: Segmented, scratch: tuple[Operand, Operand], seams: int, tuning: Tuning) -> Launch:
-    (sums, records), out, columns = scratch, job.operands[OUT], count(job.columns)
+def _seams(job: Segmented, first: Launch, seams: int, tuning: Tuning) -> Launch:
+    (sums, records), columns, totals = first.operands[-2:], count(job.columns), _totals(job)
     width = math.gcd(columns, PACKET // ITEMSIZE[sums.dtype])
     slots = columns // width
     across = min(slots, tuning.seam_slots)
@@ -138,71 +144,81 @@ def _seams(job: Segmented, scratch: tuple[Operand, Operand], seams: int, tuning:
         Axis(ceil_div(slots, across), (0, across)),
         Axis(ceil_div(seams, block_seams), (block_seams, 0)),
     )
-    operands = sums._replace(role=Role.X), out, records
-    terms, bits = bare_sum(sums.dtype), launches.index_bits(max(job.rows, columns), (), tuning)
+    divisor = [operand for operand in job.operands if operand.role == Role.DIVISOR]
+    operands = sums._replace(role=Role.X), job.operands[OUT], records, *divisor
+    shape = width, 1, _NARROW_DEPTH, first.variant.index_bits, (len(totals),)
     return Launch(
-        Variant("seams", terms, launches.wide_accesses(operands), width, 1, _NARROW_DEPTH, bits),
+        Variant("seams", bare_sum(sums.dtype), launches.wide_accesses(operands), *shape),
         operands,
         (count(blocks), 1),
         (across, walkers),
         across * walkers * width * ITEMSIZE[sums.dtype],
-        Seams(job.steps[OUT], seam_bytes(job) // 2, blocks, seams, block_seams, slots, job.mean),
-    )
-
-
-def _backward(job: Segmented, tuning: Tuning) -> Launch:
-    offsets, incoming = (position(job.operands, role) for role in (Role.OFFSETS, Role.INCOMING))
-    width = min(_width(job, X), _width(job, OUT))
-    grid = _grid(job, width, tuning, tuning.backward_walk_rows, job.rows)
-    # Where rows lie close together, turns keep a warp's stores together too.
-    rows_in_a_sector = floor_power_of_two(SECTOR // max(job.steps[OUT], 1))
-    turns = math.gcd(grid.walkers, tuning.most_turns, rows_in_a_sector)
-    along, *others = [axis.strides[incoming] for axis in job.columns]
-    way = launches.way_to_read(job.operands[incoming], width, along, [*others, job.steps[incoming]])
-    columns = launches.in_units_of(width, job.columns)
-    bits = _index_bits(job, columns, count(columns), tuning)
-    accesses = [*launches.wide_accesses(job.operands)]
-    accesses[incoming] = accesses[incoming]._replace(way=way, held=True)
-    return Launch(
-        _variant(job, "segments backward", tuple(accesses), width, bits),
-        job.operands,
-        (grid.shares * grid.chunks, 1),
-        (grid.across, grid.walkers),
-        0,
-        Backward(
-            *(job.steps[X], job.steps[OUT], job.steps[offsets], job.steps[incoming]),
-            *(grid.blocks(), columns),
-            *(job.segments + 1, job.rows, grid.slots, grid.walk, turns.bit_length() - 1, job.mean),
+        Seams(
+            *(job.steps[OUT], seam_bytes(job) // 2, blocks, totals),
+            *(seams, block_seams, slots, job.mean, job.empty),
         ),
     )
 
 
-def _width(job: Segmented, k: int) -> int:
-    """The most elements of operand k that every access can take together."""
-    operand, (first, *others) = job.operands[k], job.columns
-    size = ITEMSIZE[operand.dtype]
-    if first.strides[k] != size:
-        return 1
-    strides = [axis.strides[k] for axis in others]
-    return math.gcd(PACKET, operand.phase, first.size * size, job.steps[k], *strides) // size
+def _totals(job: Segmented) -> tuple[Axis, ...]:
+    k = position(job.operands, Role.DIVISOR)
+    axes = (*job.columns, Axis(job.sums, job.steps)) if k >= 0 else ()
+    return merge([(size, (strides[k],)) for size, strides in axes], 1)
 
 
-def _grid(job: Segmented, width: int, tuning: Tuning, walk: int, most_shares: int) -> _Grid:
-    slots, rows = count(job.columns) // width, job.rows or 1
-    threads, small_walk, backward = tuning.segment_threads, tuning.small_walk_rows, job.terms.stored
+def _each_row(job: Segmented, tuning: Tuning) -> Launch:
+    width = _width(job)
+    fold, slices = ceil_div(job.fold, width), 1
+    if job.columns[0].strides[X] <= min([axis.strides[X] for axis in job.columns]):
+        slices = floor_power_of_two(min(fold, WARP, max(tuning.row_slices, fold // 8)))
+    slots = count(job.columns) // width // fold * slices
+    grid = _grid(job, slots, tuning, tuning.each_row_walk_rows, job.rows, slices)
+    # Where rows lie close together, turns keep a warp's stores together too.
+    rows_in_a_sector = floor_power_of_two(SECTOR // max(job.steps[OUT], 1))
+    turns = math.gcd(grid.walkers, tuning.most_turns, rows_in_a_sector)
+    return Launch(
+        _variant(job, "each row", width, tuning, count(job.columns)),
+        job.operands,
+        (grid.shares * grid.chunks, 1),
+        (grid.across, grid.walkers),
+        0,
+        EachRow(
+            *(grid.blocks(), launches.in_units_of(width, job.columns), (Axis(1, job.steps),)),
+            *(job.rows, job.sources, job.segments, slots, fold, slices.bit_length() - 1),
+            *(grid.walk, turns.bit_length() - 1, job.spread),
+        ),
+    )
+
+
+def _width(job: Segmented) -> int:
+    """The most elements that every load of x, and every store of a term, can take together."""
+    stored = position(job.operands, Role.STORED) if job.terms.summed else OUT
+    width, (first, *others) = _MOST_WIDTH, job.columns
+    for k in (X, stored) if job.terms.stored else (X,):
+        size, strides = ITEMSIZE[job.operands[k].dtype], [axis.strides[k] for axis in others]
+        aligned = math.gcd(PACKET, job.operands[k].phase, first.size * size, job.steps[k], *strides)
+        width = min(width, aligned // size if first.strides[k] == size else 1)
+    return width
+
+
+def _grid(
+    job: Segmented, slots: int, tuning: Tuning, walk: int, most_shares: int, together: int = 1
+) -> _Grid:
+    """So many neighbouring slots must stay `together` in a block."""
+    rows, threads, small_walk = job.rows or 1, tuning.segment_threads, tuning.small_walk_rows
     # A small input is bound by latency, so its walks are only as long as fills the GPU once.
     resident = tuning.multiprocessors * tuning.segment_resident_threads
     walk = min(walk, ceil_div(rows * slots, resident * _DEPTH) * _DEPTH)
     most_across = max(WARP, threads // ceil_div(rows, walk))
-    if not backward and walk <= small_walk and rows <= threads * small_walk // 2:  # one share
+    if job.sums and walk <= small_walk and rows <= threads * small_walk // 2:  # one share
         most_across, most_shares = min(most_across, threads // ceil_div(rows, small_walk)), 1
-    chunks = ceil_div(slots, most_across)
-    across = ceil_div(slots, chunks)
+    across = ceil_div(ceil_div(slots, ceil_div(slots, most_across)), together) * together
     walkers = threads // across
-    if backward and across * 4 <= WARP:
+    if not job.sums and across * 4 <= WARP:
         walkers = floor_power_of_two(walkers)  # so that they can take turns
     walk = max(walk, ceil_div(rows, most_shares * walkers))
-    return _Grid(slots, across, chunks, walkers, walk, ceil_div(job.rows, walkers * walk))
+    shares = ceil_div(job.rows, walkers * walk)
+    return _Grid(slots, across, ceil_div(slots, across), walkers, walk, shares)
 
 
 def _tapered(grid: _Grid, rows: int, most_shares: int, short_part: float) -> _Grid:
@@ -215,12 +231,24 @@ def _tapered(grid: _Grid, rows: int, most_shares: int, short_part: float) -> _Gr
 
 
 def _variant(
-    job: Segmented, family: str, accesses: tuple[Access, ...], width: int, bits: int
+    job: Segmented,
+    family: str,
+    width: int,
+    tuning: Tuning,
+    positions: int,
+    scratch: tuple[Operand, ...] = (),
 ) -> Variant:
-    depth = _DEPTH if width * ITEMSIZE[accesses[X].dtype] == PACKET else _NARROW_DEPTH
-    return Variant(family, job.terms, accesses, width, 1, depth, bits, (len(job.columns),))
-
-
-def _index_bits(job: Segmented, axes: tuple[Axis, ...], positions: int, tuning: Tuning) -> int:
+    accesses, wide = [*launches.wide_accesses(job.operands + scratch)], 1
+    for k, operand in enumerate(job.operands):
+        if operand.role in _FURTHER:
+            along, *others = [axis.strides[k] for axis in job.columns]
+            way = launches.way_to_read(operand, width, along, [*others, job.steps[k]])
+            accesses[k] = Access(operand.role, operand.dtype, way)
+            wide += way != "repeat"
+    depth = _DEPTH if wide > 1 or width * ITEMSIZE[accesses[X].dtype] == PACKET else _NARROW_DEPTH
+    depth = tuning.try_depth(family, wide, depth)
     # Twice, since a walk and a search may each overshoot by their own length.
-    return launches.index_bits(2 * max(job.rows, job.segments, positions), axes, tuning)
+    most = 2 * max(job.rows, job.sums, job.sources, job.segments, positions)
+    axes = *launches.in_units_of(width, job.columns), Axis(1, job.steps)
+    bits = launches.index_bits(most, axes, tuning)
+    return Variant(family, job.terms, tuple(accesses), width, 1, depth, bits, (len(job.columns),))

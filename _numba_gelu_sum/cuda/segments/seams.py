@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from ...core.jobs import OUT, X
+from ...core.jobs import X
 from ...core.operands import ITEMSIZE, Role
 from ...numerics.lowering import Function
 from ..common import blocks, intrinsics
 from ..common.intrinsics import CudaArithmetic
+from ..common.operands import at_addresses
+from ..common.reader import Load
 from ..launches import Variant
 from . import parts
 from .plan import RECORD_BYTES
@@ -24,9 +26,9 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
     real, index, locate = arithmetic.real, intrinsics.integer(variant.index_bits), intrinsics.locate
     width, depth, jit, carry = variant.width, variant.depth, arithmetic.jit, arithmetic.carry()
     read, slot_bytes = parts.integer_reader("int64", arithmetic), width * ITEMSIZE[variant.source]
-    operands = parts.operands_of(variant, arithmetic)
-    load_rows, batch_words = parts.row_loader(operands, depth, arithmetic), depth * operands.words
-    add_row = parts.row_adder(operands, width, arithmetic)
+    operands = at_addresses(variant.accesses[: X + 1], width, variant.terms, arithmetic)
+    load, batch_words = operands.load_rest, depth * operands.words
+    add_all = parts.adder(operands, width, arithmetic)
     add_slices = blocks.slice_adder(width, arithmetic)
     write_result, records = parts.result_writer(variant, arithmetic), variant.position(Role.RECORDS)
 
@@ -36,12 +38,17 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
         return read(at), read(at + 8), index(read(at + 16)), index(read(at + 24))
 
     @jit
+    def load_row(d: Any, words: Any, address: Any, step: Any, rows: Any) -> None:
+        if d < rows:
+            load(Load(words, 0, words, d), address + d * step)
+
+    @jit
     def add_if_loaded(turn: Any, words: Any, sums: Any, rows: Any) -> None:
         # The last comes first, or ptxas would wait for each load before it starts the next.
         if depth - 1 - turn < rows:
-            add_row((sums, words, depth - 1 - turn))
+            add_all((sums, Load(words, 0, words, depth - 1 - turn)))
 
-    add_rows = intrinsics.unrolled(depth, add_if_loaded)
+    load_rows, add_rows = (intrinsics.unrolled(depth, each) for each in (load_row, add_if_loaded))
 
     @jit
     def add_pieces(totals: Any, sums: Any, step: Any, seams: Any, rank: Any, hop: Any) -> None:
@@ -75,7 +82,7 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
         begins_here = first + walker == begins <= last
         if slot < plan.slots and begins_here and begins < ends <= max(last, begins + depth):
             add_pieces(totals, sums, plan.sums_step, (begins, ends), index(0), index(1))
-            write_result(addresses[OUT] + segment * plan.out_step, slot, totals, length, plan.mean)
+            write_result(addresses, plan, segment, slot, totals, length)
 
         segment, length, begins, ends = longest
         if first <= begins and max(last, begins + depth) < ends:
@@ -86,7 +93,6 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
                 add_pieces(totals, sums, plan.sums_step, (begins, ends), walker, walkers)
             add_slices(totals, walkers)
             if slot < plan.slots and walker == 0:
-                row = addresses[OUT] + segment * plan.out_step
-                write_result(row, slot, totals, length, plan.mean)
+                write_result(addresses, plan, segment, slot, totals, length)
 
     return gelu_segment_seams

@@ -21,7 +21,6 @@ from ..arguments import (
     checked_keepdim,
     exports_dtype_as_text,
     integers,
-    may_hold,
 )
 from ..operation import Call, Operation, Shape, Tensors, as_returned, unpack
 from ..operators import define
@@ -130,25 +129,11 @@ def _unfused_gradient(tensors: Tensors, request: Request, of: str) -> Tensor:
         incoming = incoming.unsqueeze(d)
     request = request._replace(keepdim=True, empty=0.0)
     divisor = _divisor(z, weight, request, True).to(z.dtype)
-
-    if of == "weight":
-        terms = unfused.gelu(z, request.approximate, True)
-        if request.mean:
-            centre = _unfused(tensors, request, True).to(z.dtype)
-            nothing = (divisor == 0) & (centre == 0)
-            incoming, divisor = torch.where(nothing, 0, incoming), torch.where(nothing, 1, divisor)
-            terms = terms - centre
-        terms = terms * (incoming / divisor)
-    elif weight is None:
-        terms = unfused.slope(z, request.approximate) * (incoming / divisor)
-    else:
-        share = unfused.quotient(weight.to(z.dtype), divisor, 0.0)
-        share = share * unfused.without_masked(incoming, weight)
-        terms = unfused.slope(z, request.approximate) * share
-
-    shape = unfused.with_rank(tensors[of], z.dim()).shape
-    shared = [d for d, size in enumerate(shape) if not may_hold(size != 1)]
-    return unfused.add_up(terms, tuple(shared), True, True).reshape(tensors[of].shape)
+    centre = None
+    if of == "weight" and request.mean:
+        centre = _unfused(tensors, request, True).to(z.dtype)
+    terms = unfused.gradient_terms(z, weight, incoming, divisor, centre, request.approximate, of)
+    return unfused.summed_to(tensors[of], terms)
 
 
 def _divisor(z: Tensor, weight: Tensor | None, request: Request, accurate: bool) -> Tensor:

@@ -1,11 +1,10 @@
-"""`gelu_segment_sum` and `gelu_segment_mean`, which also serve a jagged tensor's ragged axis."""
+"""`gelu_segment_sum` and `gelu_segment_mean`, which also serve jagged tensors and `scatters`."""
 
 import math
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
@@ -16,26 +15,44 @@ from ...core.segments import SegmentRequest
 from .. import torch_internals, unfused
 from ..arguments import (
     INDEX,
+    REAL,
+    Accepted,
     as_text,
+    check_broadcasts,
     checked_axes,
     checked_form,
     exports_dtype_as_text,
     flag,
     may_hold,
+    same_shape,
 )
-from ..operation import Call, Operation, Shape, Tensors
+from ..grouping import grouped
+from ..operation import Call, Operation, Shape, Tensors, as_returned
 from ..operators import define
 from ..routes import eager, traced
-from ..tensors import has_kernels
-from ..unfused import BLOCK
+from . import unfused_segments
+
+_INDICES = "index", "order", "source", "source_order", "source_offsets"  # from `Grouping`s
+_OTHERS = *_INDICES, "weight", "bias"
 
 
 def reduce(
-    x: Any, offsets: Any, mean: bool, approximate: Any, check: Any, empty: float, dtype: Any
+    arrays: dict[str, Any],
+    weight: Any,
+    bias: Any,
+    mean: bool,
+    approximate: Any,
+    check: Any,
+    empty: float,
+    dtype: Any,
 ) -> Any:
     check = check if type(check) is bool else flag(check, "check")
-    question = SEGMENTS, dtype, ("x", "offsets"), mean, approximate, check, empty
-    return (traced if is_dynamo_compiling() else eager)(question, (x, offsets))
+    if weight is not None:
+        arrays["weight"] = weight
+    if bias is not None:
+        arrays["bias"] = bias
+    question = SEGMENTS, dtype, (*arrays,), mean, approximate, check, empty
+    return (traced if is_dynamo_compiling() else eager)(question, (*arrays.values(),))
 
 
 def over_ragged_axis(dense: Call, arrays: Tensors) -> Tensor:
@@ -53,111 +70,105 @@ def over_ragged_axis(dense: Call, arrays: Tensors) -> Tensor:
     if checked_axes(dim, x.dim()) != (ragged,):
         raise TypeError(f"x is jagged, so dim must be its ragged axis, {ragged}, got {dim!r}")
     rows, empty = x.values().movedim(ragged - 1, 0), empty if mean else 0.0
-    result = reduce(rows, x.offsets(), mean, approximate, False, empty, dense.dtype)
+    arrays = {"x": rows, "offsets": x.offsets()}
+    result = reduce(arrays, None, None, mean, approximate, False, empty, dense.dtype)
     return result.unsqueeze(ragged) if keepdim else result
+
+
+def check_rows(x: Sequence[int]) -> None:
+    if len(x) == 0:
+        raise ValueError("x must have an axis of rows, got a 0-d array")
+
+
+def check_edges(shape: Sequence[int], edges: int, argument: str) -> None:
+    if not same_shape(shape, (edges,)):
+        raise ValueError(f"{argument} must have the index's length, {edges}, got {tuple(shape)}")
 
 
 def _check(shapes: Mapping[str, Shape], request: SegmentRequest) -> tuple[SegmentRequest, Shape]:
     x, offsets, (mean, approximate, check, empty) = shapes["x"], shapes["offsets"], request
-    if len(x) == 0:
-        raise ValueError("x must have an axis of rows, got a 0-d array")
+    check_rows(x)
     if len(offsets) != 1 or not may_hold(offsets[0] != 0):
         raise ValueError(f"offsets must be 1-d, with at least one entry, got {tuple(offsets)}")
+    indices = tuple([name for name in _INDICES if name in shapes])
+    if indices not in ((), _INDICES[:2], _INDICES[:3], _INDICES) or (indices and check):
+        raise ValueError(f"indices must be those of groupings, and unchecked, got {indices}")
+    edges = math.prod(shapes["index"]) if indices else x[0]
+    for name in indices[:4]:
+        check_edges(shapes[name], edges, name)
+    if len(indices) == 2:
+        check_edges(x[:1], edges, "x")
+    if indices == _INDICES and not same_shape(shapes["source_offsets"], (x[0] + 1,)):
+        size = math.prod(shapes["source_offsets"]) - 1
+        raise ValueError(f"source must be grouped with x's length, {x[0]}, as its size, got {size}")
+    for name in ("weight", "bias"):
+        if name in shapes:
+            whose = "the messages'" if "source" in shapes else "x's"
+            check_broadcasts(shapes[name], (edges, *x[1:]), name, whose)
     form = checked_form(approximate)
     return SegmentRequest(mean, form, check, empty), (offsets[0] - 1, *x[1:])
 
 
 def _program(backend: Backend, views: Mapping[str, View], call: Call) -> Program:
-    return (segments.backward if call.of else segments.forward)(backend, views, call.request)
-
-
-def _through_operator(tensors: Tensors, call: Call) -> Tensor:
-    mean, form, check, empty = call.request
-    shared = tensors["x"], tensors["offsets"], mean, form
     if call.of:
+        return segments.backward(backend, views, call.request, call.of)
+    return segments.forward(backend, views, call.request)
+
+
+def _for_gradient_of_x(tensors: Tensors) -> Tensors:
+    if "source" not in tensors or "source_order" in tensors:
+        return tensors
+    source = grouped(tensors["source"], tensors["x"].shape[0])
+    return {**tensors, "source_order": source._order, "source_offsets": source._offsets}
+
+
+def _through_operator(tensors: Tensors, call: Call) -> Any:
+    (mean, form, check, empty), of = call.request, call.of
+    shared, others = (tensors["x"], tensors["offsets"], mean, form), [*map(tensors.get, _OTHERS)]
+    if any([one is not None for one in others]):
+        if not of:
+            return gelu_edge_reduce(*shared, *others, check, *as_text(empty, call.dtype))
+        operator = edge_backward if len(of) == 1 else edge_backward_pair
+        return operator(tensors["incoming"], *shared, *others, of[0])
+    if of:
         return gelu_segment_reduce_backward(tensors["incoming"], *shared)
     if -math.inf < empty < math.inf and not exports_dtype_as_text():
         return gelu_segment_reduce(*shared, check, empty, call.dtype)
     return with_text(*shared, check, *as_text(empty, call.dtype))
 
 
-def _unfused(tensors: Tensors, request: SegmentRequest, accurate: bool) -> Tensor:
-    x, offsets = tensors["x"], tensors["offsets"]
-    if request.check and not has_kernels(x):
-        segments.check_offsets(offsets.cpu().numpy(), x.shape[0])
-    (groups, z), length = _grouped(x, offsets), offsets.shape[0] + 1
-    terms = unfused.gelu(z, request.approximate, accurate)
-    if not accurate:  # ONNX's older exporter would make `scatter_add` overwrite, before opset 16
-        sums = terms.new_zeros((length, *x.shape[1:]))
-        sums = sums.scatter_reduce(0, _as_rows(groups, x).expand_as(x), terms, "sum")
-    elif x.dtype == torch.float64:
-        sums = _add_at(*_in_blocks(groups, terms, length), length)
-    else:
-        sums = _add_at(groups, terms.double(), length)
-    if not request.mean:
-        return sums[1:-1]
-    return unfused.quotient(sums[1:-1], _as_rows(offsets[1:] - offsets[:-1], x), request.empty)
-
-
-def _unfused_gradient(tensors: Tensors, request: SegmentRequest, of: str) -> Tensor:
-    groups, z = _grouped(tensors["x"], tensors["offsets"])
-    shares = tensors["incoming"].to(z.dtype)
-    if request.mean:
-        shares = shares / _as_rows(tensors["offsets"].diff().clamp(min=1), z)
-    shares = F.pad(shares, (0, 0) * (z.dim() - 1) + (1, 1))
-    return unfused.slope(z, request.approximate) * shares[groups]
-
-
-def _grouped(x: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's group, and x with 0 in the first and last groups, which are no segments."""
-    starts = offsets.long().clamp(0, x.shape[0])  # counted, since ONNX has no `searchsorted`
-    counts = starts.new_zeros(x.shape[0] + 1).scatter_add(0, starts, torch.ones_like(starts))
-    groups = counts.cumsum(0)[:-1]
-    inside = _as_rows((groups > 0) & (groups < offsets.shape[0]), x)
-    return groups, torch.where(inside, unfused.biased(x, None), 0)
-
-
-def _in_blocks(groups: Tensor, terms: Tensor, most: int) -> tuple[Tensor, Tensor]:
-    """Add up neighbours until each group has few terms left, since a long sum would drift."""
-    longest = terms.shape[0]
-    while longest > BLOCK:
-        blocks = torch.arange(terms.shape[0], device=terms.device) // BLOCK + groups
-        length, longest = terms.shape[0] // BLOCK + most, longest // BLOCK + 2
-        terms = _add_at(blocks, terms, length)
-        # A block that gets nothing counts to the group before it, so that groups never fall.
-        groups = groups.new_zeros(length).scatter(0, blocks, groups).cummax(0).values
-    return groups, terms
-
-
-def _add_at(positions: Tensor, terms: Tensor, length: int) -> Tensor:
-    """Unlike `index_add`, this adds in the same order every time."""
-    sums = terms.new_zeros((length, *terms.shape[1:]))
-    return sums.index_put((positions,), terms, accumulate=True)
-
-
-def _as_rows(values: Tensor, like: Tensor) -> Tensor:
-    return values[(..., *[None] * (like.dim() - 1))]
-
-
-def _batched(tensors: Tensors, call: Call, varying: Container[str]) -> tuple[Tensor, int]:
-    """A batch that shares its offsets is one more axis of columns."""
-    offsets = tensors["offsets"]
-    if "offsets" in varying and len(offsets):
-        samples = [{name: one[k] for name, one in tensors.items()} for k in range(len(offsets))]
-        return torch.stack([_through_operator(sample, call) for sample in samples]), 0
-    columns = {name: one.movedim(0, 1) for name, one in tensors.items()}
-    columns["offsets"] = offsets[0] if len(offsets) else offsets.new_zeros(offsets.shape[1])
-    return _through_operator(columns, call), 1
+def _batched(tensors: Tensors, call: Call, varying: Container[str]) -> tuple[Any, int]:
+    """A batch that shares its indices is one more axis of columns."""
+    indices, x = [name for name in ("offsets", *_INDICES) if name in tensors], tensors["x"]
+    if len(x) and any(name in varying for name in indices):
+        samples = [{name: one[k] for name, one in tensors.items()} for k in range(len(x))]
+        each = [_through_operator(sample, call) for sample in samples]
+        stacks = zip(*each, strict=True) if len(call.of) > 1 else [each]
+        return as_returned([torch.stack([*stack]) for stack in stacks]), 0
+    columns = {}
+    for name, one in tensors.items():
+        if name in indices:
+            columns[name] = one[0] if len(x) else one.new_zeros(one.shape[1])
+        else:
+            columns[name] = unfused.with_rank(one, x.dim(), at=1).movedim(0, 1)
+    results = _through_operator(columns, call)
+    if not call.of:
+        return results, 1
+    named = zip(call.of, results if len(call.of) > 1 else [results], strict=True)
+    return as_returned([one.movedim(1, 0).reshape(tensors[n].shape) for n, one in named]), 0
 
 
 SEGMENTS = Operation(
     request=SegmentRequest,
-    dtypes={"offsets": INDEX},
+    dtypes={"offsets": INDEX, "weight": REAL}
+    | dict.fromkeys(_INDICES, Accepted(frozenset(["int32"]), "int32")),
     check=_check,
     program=_program,
     through_operator=_through_operator,
-    unfused=_unfused,
-    unfused_gradient=_unfused_gradient,
+    unfused=unfused_segments.result,
+    unfused_gradient=unfused_segments.gradient,
+    for_gradient_of_x=_for_gradient_of_x,
+    keeps_order=lambda tensors, name: name != "x" or "source" not in tensors,
     batched=_batched,
 )
 _SHARED = "Tensor x, Tensor offsets, bool mean, str approximate"
@@ -168,3 +179,10 @@ with_text = define(SEGMENTS, "gelu_segment_reduce.text", _WITH_TEXT)
 gelu_segment_reduce_backward = define(
     SEGMENTS, "gelu_segment_reduce_backward", f"Tensor incoming, {_SHARED}"
 )
+_EDGES = ", ".join([_SHARED, *(f"Tensor? {name}" for name in _OTHERS)])
+_EDGE_BACKWARD = f"Tensor incoming, {_EDGES}, str of"
+gelu_edge_reduce = define(
+    SEGMENTS, "gelu_edge_reduce", f"{_EDGES}, bool check, str empty, str dtype"
+)
+edge_backward = define(SEGMENTS, "gelu_edge_reduce_backward", _EDGE_BACKWARD)
+edge_backward_pair = define(SEGMENTS, "gelu_edge_reduce_backward_pair", _EDGE_BACKWARD, 2)

@@ -1,4 +1,4 @@
-"""The first pass over segments.
+"""The first pass of sums over runs of rows, which are called segments here whatever cuts them.
 
 A walker writes the result of each segment that lies within its walk. Of one that began earlier it
 leaves its piece in shared memory, for the walker where the segment began. A piece that crosses a
@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from ...core.jobs import OUT, X
 from ...core.operands import ITEMSIZE, Role, accumulator
 from ...numerics.lowering import Function
 from ..common import blocks, intrinsics
 from ..common.intrinsics import CudaArithmetic
 from ..launches import Variant
 from . import parts
+from .batches import Batch, Batches
 from .fill import filler
 from .plan import MOST_THREADS, RECORD_BYTES, TAPER
 
@@ -30,15 +30,15 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
     width, depth, sums_dtype = variant.width, variant.depth, accumulator(variant.terms.dtype)
     int32, size, jit = intrinsics.integer(32), ITEMSIZE[sums_dtype], arithmetic.jit
     carry, carry_steps = arithmetic.carry(), blocks.carry_steps(variant)
-    find, skip = parts.finder(variant, arithmetic)
-    operands = parts.operands_of(variant, arithmetic)
-    load_rows, batch_words = parts.row_loader(operands, depth, arithmetic), depth * operands.words
-    add_row, fill = parts.row_adder(operands, width, arithmetic), filler(variant, arithmetic)
-    write_result = parts.result_writer(variant, arithmetic)
+    groups, batches = parts.Offsets(variant, Role.GROUPS, arithmetic), Batches(variant, arithmetic)
+    table, find, skip = groups.table, groups.find, groups.skip
+    start, look_up, load, use = batches.start, batches.look_up, batches.load, batches.use
+    batch_words, found_length = batches.words, batches.found_length
+    write_result, fill = parts.result_writer(variant, arithmetic), filler(variant, arithmetic)
     write_sums = blocks.writer(sums_dtype, width, arithmetic)
     store_two, shared_memory = intrinsics.storer("float64", 2), intrinsics.shared_memory()
     read_shared, write_shared = blocks.shared_sums(arithmetic)
-    offsets_at, pieces, records = map(variant.position, (Role.OFFSETS, Role.PIECES, Role.RECORDS))
+    pieces, records = map(variant.position, (Role.PIECES, Role.RECORDS))
 
     @jit
     def start_of(share: Any, plan: Any) -> Any:
@@ -68,7 +68,7 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
 
     @jit
     def is_real(current: Any, plan: Any) -> Any:
-        return 0 <= current[_SEGMENT] < index(plan.entries - 1)
+        return 0 <= current[_SEGMENT] < plan.sums
 
     @jit
     def put(sums: Any, current: Any, thread: Any) -> None:
@@ -79,8 +79,7 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
             side = 2 * share - (start < share_start)
             write_sums(addresses[pieces] + side * plan.sums_step + slot * width * size, sums, 0)
         else:
-            row = addresses[OUT] + current[_SEGMENT] * plan.out_step
-            write_result(row, slot, sums, index(end - start), plan.mean)
+            write_result(addresses, plan, current[_SEGMENT], slot, sums, index(end - start))
 
     @jit
     def leave(sums: Any, current: Any, thread: Any) -> Any:
@@ -96,29 +95,38 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
         return is_real(current, plan)
 
     @jit
-    def step(d: Any, words: Any, sums: Any, current: Any, walk: Any, thread: Any) -> None:
-        row, stop, offsets = walk
-        if index(row + d) < stop:
-            if index(row + d) >= current[_END]:
+    def step(d: Any, batch: Any, words: Any, sums: Any, current: Any, thread: Any) -> None:
+        row = index(batch.first + d)
+        if row < batch.stop:
+            if row >= current[_END]:
                 if leave(sums, current, thread):
                     put(sums, current, thread)
-                enter(index(row + d), sums, current, offsets)
-            add_row((sums, words, d))
+                enter(row, sums, current, table(batch.addresses, batch.plan))
+            use(d, batch, words, sums)
 
     steps = intrinsics.unrolled(depth, step)
 
     @jit
-    def walk(sums: Any, current: Any, stop: Any, offsets: Any, thread: Any) -> None:
-        (addresses, plan, slot, _, first), words = (
-            thread,
-            intrinsics.registers(batch_words, np.int32),
-        )
-        x = addresses[X] + locate(slot, plan.columns)[0] + first * plan.x_step
+    def keep(k: Any, found: Any, ahead: Any) -> None:
+        found[k] = ahead[k]
+
+    keep_all = intrinsics.unrolled(found_length, keep)
+
+    @jit
+    def walk(sums: Any, current: Any, stop: Any, ahead: Any, thread: Any) -> None:
+        """The next batch's rows are looked up while this one's loads are in flight."""
+        (addresses, plan, slot, _, first), one = thread, index(1)
+        words, columns = intrinsics.registers(batch_words, np.int32), locate(slot, plan.columns)
+        found = intrinsics.registers(found_length, index)
         row = first if is_real(current, plan) or current[_END] < stop else stop
+        look_up(Batch(addresses, plan, columns, row, one, stop, ahead))
         while row < stop:
-            load_rows((words, x, plan.x_step, index(stop - row)))
-            steps((words, sums, current, (row, stop, offsets), thread))
-            row, x = index(row + depth), x + depth * plan.x_step
+            keep_all((found, ahead))
+            batch = Batch(addresses, plan, columns, row, one, stop, found)
+            load((batch, words))
+            look_up(Batch(addresses, plan, columns, index(row + depth), one, stop, ahead))
+            steps((batch, words, sums, current, thread))
+            row = index(row + depth)
             if index(row - first) & (carry_steps - 1) == 0:
                 for j in range(width):
                     before = read_shared(total_at(j)) if current[_CARRIED] else real(0)
@@ -159,14 +167,15 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
         share_end = min(start_of(share + 1, plan), plan.rows)
         stop = min(index(first + walk_rows), share_end)
         thread = addresses, plan, slot, share, first
-        offsets = addresses[offsets_at], plan.offsets_step, plan.entries, plan.rows
+        offsets, found = table(addresses, plan), intrinsics.registers(found_length, index)
         sums, current = intrinsics.registers(width, real), intrinsics.registers(4, index)
 
         current[_SEGMENT], current[_END] = skip(offsets, start_of(share, plan))
+        start(addresses, plan, found, start_of(share, plan))
         owns_last = False
         if first < stop and slot < plan.slots:
             enter(first, sums, current, offsets)
-            walk(sums, current, stop, offsets, thread)
+            walk(sums, current, stop, found, thread)
             owns_last = leave(sums, current, thread)
             if slot == 0 and stop == share_end < plan.rows:
                 record(current, thread)
