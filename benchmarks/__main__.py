@@ -24,7 +24,7 @@ from _numba_gelu_sum.core.operands import ceil_div
 from _numba_gelu_sum.numerics.coefficients import FITS
 from numba_gelu_sum import __version__, explain, gelu_sum
 
-from . import convnext, examples, rescale, routes, segments, timing, waits, weighted
+from . import convnext, examples, graphs, rescale, routes, segments, timing, waits, weighted
 from .cases import Case, cpu_cases, gpu_cases, step
 
 Piece = tuple[Tensor, ...]
@@ -193,7 +193,7 @@ def main() -> None:
         "--groups",
         nargs="+",
         help="small routes examples forward training weighted segments medium forms awkward random "
-        "scaling start rescale convnext; and waits, which is not run otherwise",
+        "scaling start graphs rescale convnext; and waits, which is not run otherwise",
     )
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     parser.add_argument(
@@ -249,6 +249,10 @@ def main() -> None:
                 for row in segments.measure(device, copy_rate, compiled):
                     report["cases"].append(row | {"threads": threads})
                     print(segments.summary(row), flush=True)
+            if wanted("graphs"):
+                for row in graphs.measure(device, with_compile):
+                    report["cases"].append(row | {"threads": threads})
+                    print(graphs.summary(row), flush=True)
             if wanted("rescale"):
                 for row in rescale.measure(device, copy_rate, with_compile):
                     report["cases"].append(row | {"threads": threads})

@@ -15,7 +15,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))  # so that a checkout need
 from benchmarks import timing
 
 
-def compare(model: nn.Module, batch: Callable[[int], Sequence[Tensor]], full_size: int) -> None:
+def compare(model: nn.Module, batch: Callable[[int], Sequence[Any]], full_size: int) -> None:
     """`model(*batch(size), fused=...)` computes the same thing both ways."""
     parser = argparse.ArgumentParser(description=sys.modules["__main__"].__doc__)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
@@ -30,7 +30,7 @@ def compare(model: nn.Module, batch: Callable[[int], Sequence[Tensor]], full_siz
     def step_of(size: int, dtype: torch.dtype) -> Callable[..., Callable[[], list[Tensor]]]:
         moved = copy.deepcopy(model).to(device, dtype)
         with torch.device(device):
-            inputs = [t.to(dtype) if t.is_floating_point() else t for t in batch(size)]
+            inputs = [t.to(dtype) if _is_float(t) else t for t in batch(size)]
 
         def step(fused: bool, compiled: bool = False) -> Callable[[], list[Tensor]]:
             forward: Any = torch.compile(moved, dynamic=False) if compiled else moved
@@ -63,6 +63,10 @@ def compare(model: nn.Module, batch: Callable[[int], Sequence[Tensor]], full_siz
         peak = timing.peak_bytes(steps[name]) if device == "cuda" else _cpu_peak(steps[name])
         milliseconds = times.get("device", times["wall"]) / 1e3
         print(f"  {name:15} time {milliseconds:8.3f} ms   peak memory {peak / 2**20:8.1f} MiB")
+
+
+def _is_float(given: Any) -> bool:
+    return isinstance(given, Tensor) and given.is_floating_point()
 
 
 def _cpu_peak(run: Callable[[], object]) -> int:

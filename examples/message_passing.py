@@ -1,43 +1,46 @@
-"""A layer of a graph network, which averages the messages that reach each node."""
+"""A GINE layer on an unsorted `edge_index`: each node adds up `gelu(neighbour + edge)`."""
 
 import torch
 import torch.nn.functional as F
 from compare import compare
 from torch import Tensor, nn
 
-from numba_gelu_sum import gelu_segment_mean
+from numba_gelu_sum import Grouping, gelu_scatter_sum, group
 
-NODES, EDGES, FEATURES, HIDDEN = 2048, 32768, 32, 128  # for each graph of a batch
-
-
-def sort_edges(targets: Tensor, nodes: int) -> tuple[Tensor, Tensor]:
-    """The order that groups edges by target, and the offsets of the groups. Once for a graph."""
-    in_order, order = targets.sort(stable=True)
-    return order, torch.searchsorted(in_order, torch.arange(nodes + 1, device=targets.device))
+NODES, EDGES, FEATURES, HIDDEN = 2048, 32768, 16, 128  # for each graph of a batch
 
 
 class Layer(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.message = nn.Linear(FEATURES, HIDDEN)
-        self.update = nn.Linear(HIDDEN, FEATURES)
+        self.nodes, self.edges = nn.Linear(FEATURES, HIDDEN), nn.Linear(FEATURES, HIDDEN)
+        self.update = nn.Sequential(nn.Linear(HIDDEN, HIDDEN), nn.GELU(), nn.Linear(HIDDEN, HIDDEN))
 
-    def forward(self, edges: Tensor, targets: Tensor, offsets: Tensor, fused: bool) -> Tensor:
-        messages = self.message(edges)
-        if fused:  # `sort_edges` made the offsets, so there is no need to wait for a check
-            return self.update(gelu_segment_mean(messages, offsets, empty=0, check=False))
-        # In half precision, `index_add_` would lose the messages of a node that has many.
-        terms = F.gelu(messages).to(torch.promote_types(messages.dtype, torch.float32))
-        sums = terms.new_zeros(len(offsets) - 1, HIDDEN).index_add_(0, targets, terms)
-        return self.update((sums / offsets.diff().clamp(min=1)[:, None]).to(messages.dtype))
+    def forward(
+        self,
+        nodes: Tensor,
+        edges: Tensor,
+        edge_index: Tensor,
+        sources: Grouping,
+        targets: Grouping,
+        fused: bool,
+    ) -> Tensor:
+        x, e = self.nodes(nodes), self.edges(edges)
+        if fused:
+            return self.update(x + gelu_scatter_sum(x, targets, source=sources, bias=e))
+        # In half precision, `index_add` would lose the messages of a node that has many.
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        messages = F.gelu(wide.index_select(0, edge_index[0]) + e)
+        return self.update(wide.index_add(0, edge_index[1], messages).to(x.dtype))
 
 
-def batch(size: int) -> tuple[Tensor, Tensor, Tensor]:
-    """A few nodes have thousands of edges, and some have none."""
-    edges = torch.randn(size * EDGES, FEATURES)
-    targets = (size * NODES * torch.rand(size * EDGES) ** 4).long()
-    order, offsets = sort_edges(targets, size * NODES)
-    return edges[order], targets[order], offsets
+def batch(size: int) -> tuple[Tensor, Tensor, Tensor, Grouping, Grouping]:
+    """In each graph a few nodes have hundreds of edges."""
+    starts = NODES * torch.arange(size).repeat_interleave(EDGES)
+    edge_index = starts + (NODES * torch.rand(2, size * EDGES) ** 2).long()
+    sources, targets = (group(ends, size * NODES) for ends in edge_index)  # once for all layers
+    nodes, edges = torch.randn(size * NODES, FEATURES), torch.randn(size * EDGES, FEATURES)
+    return nodes, edges, edge_index, sources, targets
 
 
 if __name__ == "__main__":

@@ -24,17 +24,21 @@ __all__ = [
     "GeluGRN",
     "GeluMean",
     "GeluSum",
+    "Grouping",
     "ModelNew",
     "decompositions",
     "explain",
     "fuse_grn",
     "gelu_mean",
     "gelu_rescale",
+    "gelu_scatter_mean",
+    "gelu_scatter_sum",
     "gelu_segment_mean",
     "gelu_segment_sum",
     "gelu_sum",
     "gelu_sum_kernel",
     "gelu_sum_plain",
+    "group",
 ]
 
 class _CudaArray(Protocol):
@@ -48,23 +52,36 @@ _Floats: TypeAlias = NDArray[np.floating[Any]]
 _AnyArray: TypeAlias = Tensor | _Array | _CudaArray
 _A = TypeVar("_A")  # the kind of array that x is
 
-class _Common(TypedDict, total=False):
+class _Common(TypedDict, Generic[_A], total=False):
     approximate: _Form
     dtype: torch.dtype | DTypeLike | None
-
-class _SumOptions(_Common, Generic[_A], total=False):
-    out: _A | None
     weight: _A | None
     bias: _A | None
+
+class _SumOptions(_Common[_A], total=False):
+    out: _A | None
 
 class _MeanOptions(_SumOptions[_A], total=False):
     empty: float
 
-class _SegmentOptions(_Common, total=False):
+class _SegmentOptions(_Common[_A], total=False):
     check: bool
 
-class _SegmentMeanOptions(_SegmentOptions, total=False):
+class _SegmentMeanOptions(_SegmentOptions[_A], total=False):
     empty: float
+
+class _ScatterOptions(_Common[Tensor], total=False):
+    source: Tensor | Grouping | None
+
+class _ScatterMeanOptions(_ScatterOptions, total=False):
+    empty: float
+
+class Grouping:
+    @property
+    def size(self) -> int: ...
+    @property
+    def device(self) -> torch.device: ...
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Grouping: ...
 
 gelu_sum_kernel: Any
 
@@ -93,25 +110,39 @@ def gelu_mean(
     x: _CudaArray, dim: _Dim = 0, keepdim: bool = False, **options: Unpack[_MeanOptions[_CudaArray]]
 ) -> Any: ...
 @overload
-def gelu_segment_sum(x: Tensor, offsets: Tensor, **options: Unpack[_SegmentOptions]) -> Tensor: ...
-@overload
-def gelu_segment_sum(x: _Array, offsets: _Array, **options: Unpack[_SegmentOptions]) -> _Floats: ...
+def gelu_segment_sum(
+    x: Tensor, offsets: Tensor, **options: Unpack[_SegmentOptions[Tensor]]
+) -> Tensor: ...
 @overload
 def gelu_segment_sum(
-    x: _CudaArray, offsets: _CudaArray, **options: Unpack[_SegmentOptions]
+    x: _Array, offsets: _Array, **options: Unpack[_SegmentOptions[_Array]]
+) -> _Floats: ...
+@overload
+def gelu_segment_sum(
+    x: _CudaArray, offsets: _CudaArray, **options: Unpack[_SegmentOptions[_CudaArray]]
 ) -> Any: ...
 @overload
 def gelu_segment_mean(
-    x: Tensor, offsets: Tensor, **options: Unpack[_SegmentMeanOptions]
+    x: Tensor, offsets: Tensor, **options: Unpack[_SegmentMeanOptions[Tensor]]
 ) -> Tensor: ...
 @overload
 def gelu_segment_mean(
-    x: _Array, offsets: _Array, **options: Unpack[_SegmentMeanOptions]
+    x: _Array, offsets: _Array, **options: Unpack[_SegmentMeanOptions[_Array]]
 ) -> _Floats: ...
 @overload
 def gelu_segment_mean(
-    x: _CudaArray, offsets: _CudaArray, **options: Unpack[_SegmentMeanOptions]
+    x: _CudaArray, offsets: _CudaArray, **options: Unpack[_SegmentMeanOptions[_CudaArray]]
 ) -> Any: ...
+def group(index: Tensor, size: int) -> Grouping: ...
+def gelu_scatter_sum(
+    x: Tensor, index: Tensor | Grouping, size: int | None = None, **options: Unpack[_ScatterOptions]
+) -> Tensor: ...
+def gelu_scatter_mean(
+    x: Tensor,
+    index: Tensor | Grouping,
+    size: int | None = None,
+    **options: Unpack[_ScatterMeanOptions],
+) -> Tensor: ...
 def gelu_rescale(
     x: Tensor,
     dim: _Dim,

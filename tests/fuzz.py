@@ -14,11 +14,12 @@ import time
 import traceback
 from concurrent.futures import ProcessPoolExecutor
 
+import graph_cases
 import rescale_cases
 import torch
 
 from _numba_gelu_sum import reference
-from numba_gelu_sum import gelu_mean, gelu_segment_mean, gelu_segment_sum, gelu_sum
+from numba_gelu_sum import gelu_mean, gelu_sum
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 # Ranges of log2(elements). The planners change their ways at about 12, 15, 18, 21 and 24.
@@ -44,8 +45,11 @@ class Case:
         self.inputs = {"x": self.laid_out(2 * self.normal(shape), self.dtype)}
         self.keepdim = draw.random() < 0.2
         self.rescales = draw.random() < 0.2
-        if shape and not self.rescales and draw.random() < 0.2:
-            self.add_offsets(shape[0])
+        if shape and not self.rescales and draw.random() < 0.4:
+            self.size, self.grouped = None, draw.random() < 0.5
+            edges = (self.add_offsets if draw.random() < 0.4 else self.add_edges)(shape[0])
+            if "index" in self.inputs or draw.random() < 0.6:
+                self.add_weight_and_bias([edges, *shape[1:]], 2)
         else:
             axes = draw.sample(range(len(shape)), min(len(shape), draw.choice([1, 1, 1, 2, 4])))
             self.dim = tuple(sorted(axes))
@@ -92,14 +96,28 @@ class Case:
         if draw.random() < 0.7:
             offsets[0], offsets[-1] = 0, rows
         self.inputs["offsets"] = self.laid_out(offsets, draw.choice([torch.int64, torch.int32]))
+        return rows
 
-    def add_weight_and_bias(self, shape):
+    def add_edges(self, rows):
+        """Returns their number. With a source, x keeps only some of its rows."""
+        draw, x = self.draw, self.inputs["x"]
+        self.size = round((2 * rows + 2) ** draw.random())
+        ends = {"index": self.size}
+        if rows and draw.random() < 0.7:
+            ends["source"] = round(rows ** draw.random())
+            self.inputs["x"] = x[: ends["source"]]
+        for name, size in ends.items():
+            drawn = graph_cases.ends(rows, size, self.device, draw.choice([1, 6]))
+            self.inputs[name] = self.laid_out(drawn, draw.choice([torch.int64, torch.int32]))
+        return rows
+
+    def add_weight_and_bias(self, shape, likelier=1):
         draw, x = self.draw, self.inputs["x"]
 
         def broadcast():
             return [draw.choice([size, 1]) for size in shape[draw.random() < 0.3 :]]
 
-        if draw.random() < 0.35:
+        if draw.random() < 0.35 * likelier:
             dtype = draw.choice(FLOATS) if self.rarely() else self.dtype
             self.inputs["bias"] = self.laid_out(self.normal(broadcast()), dtype)
         if draw.random() < 0.45:
@@ -109,7 +127,7 @@ class Case:
             kept = torch.rand(own, device=self.device) < draw.choice([0.1, 0.7, 1])
             weight = self.laid_out(kept * (1 + self.normal(own).abs()), dtype)
             self.inputs["weight"] = weight
-            if 0 not in x.stride() and draw.random() < 0.3:
+            if 0 not in x.stride() and "source" not in self.inputs and draw.random() < 0.3:
                 x.masked_fill_(weight == 0, draw.choice([math.nan, math.inf, -math.inf]))
 
     def add_scale_and_shift(self, shape):
@@ -137,8 +155,8 @@ class Case:
         if self.rescales:
             return self.rescale(incoming)
         given, options = self.inputs, self.options | {"dtype": self.result_dtype}
-        if "offsets" in given:
-            result = (gelu_segment_mean if self.mean else gelu_segment_sum)(**given, **options)
+        if self.on_edges():
+            result = graph_cases.call(given, self.size, self.mean, self.grouped, **options)
         else:
             function = gelu_mean if self.mean else gelu_sum
             result = function(dim=self.dim, keepdim=self.keepdim, **given, **options)
@@ -146,11 +164,17 @@ class Case:
             incoming = self.laid_out(self.normal(result.shape), result.dtype)
         trained = {name: tensor for name, tensor in given.items() if tensor.requires_grad}
         gradients = torch.autograd.grad(result, [*trained.values()], incoming)
-        return incoming, {"result": result.detach(), **dict(zip(trained, gradients, strict=True))}
+        found = {"result": result.detach(), **dict(zip(trained, gradients, strict=True))}
+        how = self.options | {"mean": self.mean}
+        self.errors = functools.cache(lambda: graph_cases.errors(found, given, incoming, **how))
+        return incoming, found
+
+    def on_edges(self):
+        return "offsets" in self.inputs or "index" in self.inputs
 
     def error(self, name, got, incoming):
         """As a fraction of the promised bound."""
-        if self.rescales:
+        if self.rescales or (self.on_edges() and [*self.inputs] != ["x", "offsets"]):
             return self.errors()[name]
         given, options = dict(self.inputs), self.options | {"mean": self.mean}
         x, offsets = given.pop("x").detach(), given.pop("offsets", None)

@@ -7,6 +7,7 @@ import functools
 import itertools
 import sys
 
+import graph_cases
 import rescale_cases
 import torch
 from cases import (
@@ -66,7 +67,29 @@ def wild_segments(width, dtype):
         assert torch.autograd.grad(result, x, torch.ones_like(result))[0].isfinite().all()
 
 
+def scatters(kind, columns, dtype, mean):
+    given = graph_cases.graph(kind, 2500, columns, "cuda", dtype)
+    graph_cases.assert_right(given, mean=mean)
+    wild = {"index": (2500, 50), "source": (2500, 57)}
+    wild = {name: graph_cases.wild_grouping(*sizes, "cuda") for name, sizes in wild.items()}
+    graph_cases.outcomes(lambda given: graph_cases.call(given | wild, mean=mean), given)
+
+
+def weighted_segments(kind, columns, dtype, mean):
+    given = graph_cases.graph(kind, 2500, columns, "cuda", dtype, gathered=False)
+    given["offsets"], _ = offsets_of(LENGTHS["mixed"], "cuda", start=4), given.pop("index")
+    graph_cases.assert_right(given, mean=mean)
+    given["offsets"] = wild_offsets(2500, 40, "cuda")
+    graph_cases.outcomes(lambda given: graph_cases.call(given, mean=mean, check=False), given)
+
+
 def checks():
+    rows = itertools.cycle([((4, 24), torch.bfloat16, False), ((3, 5), torch.float32, True)])
+    for kind in graph_cases.OPERANDS:
+        yield functools.partial(scatters, kind, *next(rows))
+    yield functools.partial(scatters, "edge weights", (2, 520), torch.float32, True)
+    for kind in ("attention", "edge weights"):
+        yield functools.partial(weighted_segments, kind, *next(rows))
     for check, width in itertools.product((segments, wild_segments), (1, 3, 100, 520)):
         yield functools.partial(check, width, torch.float32 if width % 2 else torch.bfloat16)
     cases = Case("plain", (4, 14, 40), 0), *FAMILIES, LONG_ROWS

@@ -147,7 +147,15 @@ def test_segment_kernels_load_wide_and_stay_in_float32_registers(dtype, capabili
         backend, views_of(x=x, out=x, offsets=offsets, incoming=result), request, ["x"]
     )
     assert len(backend.launches) == 3
-    for planned in backend.launches:
+    # A graph's gradients: x's with the edges', and then the weights'.
+    ends = dict.fromkeys(["index", "order", "source", "source_order"], torch.empty(9000).int())
+    given = {"x": result, "incoming": result, "weight": x[:, :1].clone(), "bias": x, **ends}
+    given |= dict.fromkeys(["offsets", "source_offsets"], offsets.int())
+    backend.fuses, request = lambda job: True, request._replace(mean=False)
+    segments.backward(backend, views_of(**given, out=x, stored=result), request, ["bias", "x"])
+    segments.backward(backend, views_of(**given, out=given["weight"]), request, ["weight"])
+    assert len(backend.launches) == 6
+    for planned in {one.variant: one for one in backend.launches}.values():
         text = compiled(planned, capability)
         assert "ld.global.nc.v4.b32" in text
         assert not re.search(r"\.f64|\b(ld|st)\.local|\s(atom|red)\.", text)

@@ -100,13 +100,17 @@ def test_a_lowered_program_runs_in_a_process_without_the_library(python, tmp_pat
 def test_every_operator_is_lowered():
     class Operators(nn.Module):
         def forward(self, g, x, w, offsets):
-            options = 3, [0], False, "none"
+            options, index = (3, [0], False, "none"), (w[:, 0] > 0.5).long()
+            edges = x, offsets, True, "none", *[None] * 5, w, g
             return (
                 OPS.gelu_reduce.default(x, *options, x.dtype),
                 OPS.gelu_reduce_backward.default(g, x, *options),
                 OPS.gelu_reduce_weighted_backward.default(g, x, *options, w, g, "weight"),
                 *OPS.gelu_reduce_weighted_backward_pair.default(g, x, *options, w, g, "bias"),
                 OPS.gelu_segment_reduce_backward.default(x[:2], x, offsets, True, "none"),
+                *OPS.sort_edges.default(OPS.check_indices.default(index, 2, None, 0)[0], 2),
+                OPS.gelu_edge_reduce_backward.default(x[:2], *edges, "weight"),
+                *OPS.gelu_edge_reduce_backward_pair.default(x[:2], *edges, "bias"),
             )
 
     example = torch.randn(4), torch.randn(5, 4), torch.rand(5, 1), offsets_of([1, 3])

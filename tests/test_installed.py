@@ -16,13 +16,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from numba_gelu_sum import GeluMean, gelu_segment_mean, gelu_sum
+from numba_gelu_sum import GeluMean, gelu_scatter_sum, gelu_segment_mean, gelu_sum, group
 
 x = torch.ones(2, 3)
 array: NDArray[np.float32] = np.ones((2, 3), np.float32)
 assert_type(gelu_sum(x, (0, 1), weight=x > 0), torch.Tensor)
 assert_type(GeluMean(1, empty=0)(x), torch.Tensor)
 assert_type(gelu_segment_mean(x, x.long(), empty=0), torch.Tensor)
+assert_type(gelu_scatter_sum(x, group(x.long(), 2), bias=x), torch.Tensor)
 assert_type(gelu_sum(array, dtype=np.float64), NDArray[np.floating[Any]])
 gelu_sum(x, approximate="tahn")  # type: ignore
 gelu_sum(x, weight=array)  # type: ignore

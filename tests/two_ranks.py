@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from numba_gelu_sum import GeluGRN, GeluMean, gelu_mean, gelu_rescale, gelu_sum
+from numba_gelu_sum import GeluGRN, GeluMean, gelu_mean, gelu_rescale, gelu_scatter_sum, gelu_sum
 
 
 def graph_first(mesh):
@@ -153,7 +153,8 @@ def partial_input(mesh):
 def rescaling(mesh):
     whole = torch.randn(4, 3, 2)
     x = distribute_tensor(whole, mesh, [Shard(0)])
-    for call in (lambda: gelu_rescale(x, 1, torch.sin), lambda: GeluGRN(2)(x)):
+    rescaled = lambda: gelu_rescale(x, 1, torch.sin), lambda: GeluGRN(2)(x)
+    for call in (*rescaled, lambda: gelu_scatter_sum(x, torch.arange(len(x)), len(x))):
         with pytest.raises(TypeError, match="x must be a tensor on one device, got DTensor"):
             call()
 

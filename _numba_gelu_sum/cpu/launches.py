@@ -38,7 +38,7 @@ class Launch(NamedTuple):
     elements: int
     parts: int = 1
     partial_bytes: int = 0
-    dense_out_bytes: int = 0  # of a new array, which the kernel writes from end to end
+    dense_out_bytes: int = 0  # of a new array, which the kernel fills: STORED, or else OUT
 
     @property
     def shared(self) -> bool:

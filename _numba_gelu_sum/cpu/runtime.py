@@ -12,7 +12,8 @@ from collections.abc import Callable, Sequence
 from operator import add, itemgetter
 from typing import Any
 
-from ..core.jobs import OUT, Job, Reduction, Segmented
+from ..core.jobs import OUT, Job, Reduction, Segmented, position
+from ..core.operands import Role
 from ..core.process import is_forked, libc
 from ..core.program import Launcher, Sources
 from . import compiler
@@ -47,13 +48,14 @@ class Cpu:
         pack_addresses = _address_packer(len(launch.operands))
         tasks, parallel_for = _word(launch.tasks), self._parallel_for if launch.shared else None
         dense_out_bytes, (arrays, offsets) = launch.dense_out_bytes, zip(*sources, strict=True)
+        filled = max(OUT, position(launch.operands, Role.STORED))
         pick, offsets = _picker(*arrays), offsets if any(offsets) else ()
 
         def run(stream: int, addresses: Sequence[int]) -> None:
             starts = [*map(add, pick(addresses), offsets)] if offsets else pick(addresses)
             call = pack_addresses(*starts) + packed
             if dense_out_bytes >= _HUGE_PAGE * 2:
-                _ask_for_huge_pages(starts[OUT], dense_out_bytes)
+                _ask_for_huge_pages(starts[filled], dense_out_bytes)
             # After a fork, OpenMP would wait for ever for the parent's threads.
             if parallel_for is None or is_forked():
                 kernel(_ZERO, tasks, call)

@@ -12,7 +12,7 @@ from ..numerics.lowering import Function
 from ..numerics.offsets import NO_SEGMENT
 from . import copies, stretches, sums
 from .arithmetic import CpuArithmetic
-from .intrinsics import call_fold, call_loop, pairs_at, pointer_to, stack_memory, words_at
+from .intrinsics import call_fold, pairs_at, pointer_to, stack_memory, words_at
 from .jit import inlined, on_integers
 from .kernels import CARRY_EVERY
 from .launches import LANES, Variant
@@ -99,14 +99,13 @@ def add_up(variant: Variant) -> Function:
     @inlined
     def compute(call: Any, work: Any, terms: Any, row: Any, stop: Any, area: Any) -> Any:
         """The terms of the stretch from that row. Returns its end."""
-        plan, (column, width), end = plan_at(call), area, stretches.look_up(call, work, row, stop)
+        (column, width), end = area, stretches.look_up(call, work, row, stop)
         if stretches.is_inside(work):
             fetch_all(call, work, row, end, column, width)
-            call_loop(plan.terms, terms, work, (end - row) * width)
+            stretches.compute(call, work, terms, size, end - row, width)
         else:
             copies.fill(terms, 0, (end - row) * width, size)
-        if plan.stored >= 0:
-            stretches.store(call, work, terms, size, row, end, column, width)
+        stretches.store(call, work, terms, row, end, column, width)
         return end
 
     def kernel(task: Any, end_task: Any, call: Any) -> None:
@@ -204,7 +203,7 @@ def each_row(variant: Variant) -> Function:
             results, spare = buffers, buffers + 2 * BUFFER_BYTES  # a fold reads past its end
             lanes = (end - row) * min(LANES, column + width - piece)
             fetch_all(call, work, row, end, piece, lanes // (end - row))
-            call_loop(plan.terms, results, work, lanes)
+            stretches.compute(call, work, results, size, end - row, lanes // (end - row))
             if plan.fold > LANES:
                 copies.fill(results + lanes * size, 0, LANES - lanes, size)
                 lanes = LANES
@@ -229,7 +228,7 @@ def each_row(variant: Variant) -> Function:
                 if not stretches.is_inside(work):
                     copies.fill(buffers, 0, length, size)
                     _write_sums(call, work, buffers, position, length)
-                elif plan.fold > 1:
+                elif plan.fold > 1 or plan.in_place:
                     results = add_columns(call, work, buffers, (row, end), column, width)
                     _write_sums(call, work, results, position, length)
                 else:

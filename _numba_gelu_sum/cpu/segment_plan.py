@@ -8,9 +8,9 @@ holds for each seam a row of sums before it and one after it, and a second pass 
 from typing import NamedTuple
 
 from ..core.jobs import OUT, PARTIALS, Axis, Segmented, X, bare_sum, count, merge, position
-from ..core.operands import Operand, Role, accumulator, ceil_div
+from ..core.operands import ITEMSIZE, Operand, Role, accumulator, ceil_div
 from ..core.segments import THROUGH, empty_bits, scratch_room, seam_bytes
-from .launches import LANES, LEAST_SHARED, Launch, Variant, folds, layouts, result_loop
+from .launches import BLOCK, LANES, LEAST_SHARED, Launch, Variant, folds, layouts, result_loop
 
 _SMALL_TASK, _FEW_TASKS = 1 << 12, 32  # elements that are worth a task, up to so many tasks
 _LARGE_TASK, _MOST_TASKS = 1 << 17, 256  # more are costly, since one thread may join their seams
@@ -37,6 +37,7 @@ class Arguments(NamedTuple):
     offsets: int
     pieces: int
     in_loop: int  # the first so many operands. A scale for each term may follow them
+    in_place: int  # a bit for each whose rows are not copied side by side
     rank: int
     rows: int
     sums: int
@@ -59,7 +60,7 @@ def plan(job: Segmented) -> tuple[Launch, ...]:
     sums = accumulator(job.terms.dtype)
     out, stored = job.operands[OUT].dtype, position(job.operands, Role.STORED)
     read = [(one.role, one.dtype) for one in job.operands if one.role in _IN_LOOP]
-    if job.terms.summed:  # the terms go to a buffer, for the kernel to add
+    if job.terms.summed or _in_place(job):  # the terms go to a buffer, for the kernel to add
         read[OUT] = Role.OUT, sums
     term = job.terms._replace(summed=None, stored=job.terms.summed or job.terms.stored)
     compute = Variant("loop", term, (*read, *[(Role.SCALE, sums)] * job.spread))
@@ -83,7 +84,8 @@ def plan(job: Segmented) -> tuple[Launch, ...]:
 
 
 def _launch(job: Segmented, loops: tuple[Variant, ...], in_loop: int) -> Launch:
-    columns, out_rows = count(job.columns), job.sums or job.rows
+    columns, filled = count(job.columns), max(OUT, position(job.operands, Role.STORED))
+    out_rows = job.sums if job.sums and filled == OUT else job.rows
     elements = (job.rows + job.sums) * columns
     few, many = min(elements // _SMALL_TASK, _FEW_TASKS), min(elements // _LARGE_TASK, _MOST_TASKS)
     chunk = (LANES // job.fold or 1) * job.fold
@@ -100,6 +102,7 @@ def _launch(job: Segmented, loops: tuple[Variant, ...], in_loop: int) -> Launch:
         *(0, 0, 0, *[position(job.operands, role) for role in (*_NAMED, Role.OFFSETS)]),
         pieces=len(job.operands),  # `plan` appends it
         in_loop=in_loop,
+        in_place=_in_place(job),
         rank=len(own[X]) - 1,
         rows=job.rows,
         sums=job.sums,
@@ -122,8 +125,22 @@ def _launch(job: Segmented, loops: tuple[Variant, ...], in_loop: int) -> Launch:
         *(loops, job.operands, arguments, wraps + table),
         tasks=arguments.tasks,
         elements=elements,
-        dense_out_bytes=out_rows * columns // job.fold * own[OUT][0][0],
+        dense_out_bytes=out_rows * columns // job.fold * own[filled][0][0],
     )
+
+
+def _in_place(job: Segmented) -> int:
+    """Rows that an index scatters, if they are contiguous and so wide that a loop can take one."""
+    roles = [operand.role for operand in job.operands]
+    if not ({Role.ORDER, Role.INDEX} & {*roles} and BLOCK <= count(job.columns) <= LANES // 2):
+        return 0
+    bits = 0
+    for k, operand in enumerate(job.operands):
+        route = _route(operand.role, roles)
+        if operand.role in (*_IN_LOOP, Role.STORED) and route != IN_ORDER:
+            row = count(job.columns), (ITEMSIZE[operand.dtype],)
+            bits |= (_flat(job, k, route)[0] == row) << k
+    return bits
 
 
 def _route(role: Role, roles: list[Role]) -> int:

@@ -14,24 +14,34 @@ from ..numerics import offsets as _offsets
 from ..numerics.lowering import Function
 from ..numerics.offsets import NO_SEGMENT
 from . import copies
-from .intrinsics import PAIR_BYTES, doubles_at, pairs_at, pointer_to, prefetcher, words_at
+from .intrinsics import (
+    PAIR_BYTES,
+    call_loop,
+    doubles_at,
+    pairs_at,
+    pointer_to,
+    prefetcher,
+    words_at,
+)
 from .jit import inlined, on_integers
 from .kernels import STRETCHES_BYTES, reader
-from .launches import LANES, MOST_OPERANDS, SCALE
+from .launches import AHEAD, LANES, MOST_OPERANDS, SCALE
 from .operands import BUFFER_BYTES, HEADER, address, fetch, look_ahead, mark_empty, put
 from .segment_plan import BY_ORDER, BY_SEGMENT, BY_SOURCE, IN_ORDER, Arguments
 
 plan_at, TABLE = reader(Arguments)
-_SEGMENT, _START, _END, _RUNS = range(STRETCHES_BYTES // 8, STRETCHES_BYTES // 8 + 4)
+# The words that follow the stretches. The lists run from row `_BASE` to `_LISTED`, and the stretch
+# has `_RUNS` entries of each, after `_USED` others.
+_SEGMENT, _START, _END, _BASE, _LISTED, _USED, _RUNS = (STRETCHES_BYTES // 8 + k for k in range(7))
 _FOUND = 256  # where each route's list starts. A row on it may repeat, so each is (row, repeats)
 _LENGTHS = IN_ORDER  # one more list: the length of each run's segment
 _BUFFERS = _FOUND + (_LENGTHS + 1) * LANES * PAIR_BYTES
 WORK_BYTES = _BUFFERS + MOST_OPERANDS * BUFFER_BYTES
 _int32_at, _prefetch = pointer_to(np.int32), prefetcher(64)
-_AHEAD = 4
+_AHEAD, _MOST_AHEAD_BYTES = 6, 1024  # scattered rows are prefetched so far, since no hardware would
 
 
-@on_integers
+@inlined
 def layout_of(call: Any, k: Any) -> Any:
     plan = plan_at(call)
     return call + TABLE + (plan.folds + k * (plan.rank + 2)) * PAIR_BYTES
@@ -49,7 +59,7 @@ def buffer_of(work: Any, k: Any) -> Any:
 
 @inlined
 def _list(work: Any, route: Any) -> Any:
-    return pairs_at(work + _FOUND + route * LANES * PAIR_BYTES)
+    return pairs_at(work + _FOUND + (route * LANES + words_at(work)[_USED]) * PAIR_BYTES)
 
 
 @inlined
@@ -76,7 +86,14 @@ find = _offsets.finder(_bound, np.int64, inlined)
 @on_integers
 def begin(call: Any, work: Any) -> None:
     """Before each task."""
-    words_at(work)[_SEGMENT], words_at(work)[_END], doubles_at(work)[SCALE] = NO_SEGMENT, 0, 1.0
+    state, doubles_at(work)[SCALE] = words_at(work), 1.0
+    state[_SEGMENT], state[_END], state[_BASE], state[_LISTED], state[_USED] = (
+        NO_SEGMENT,
+        0,
+        0,
+        0,
+        0,
+    )
     for k in range(plan_at(call).pieces):
         mark_empty(buffer_of(work, k))
 
@@ -85,28 +102,48 @@ def begin(call: Any, work: Any) -> None:
 def look_up(call: Any, work: Any, first: Any, stop: Any) -> Any:
     """Find the rows of the stretch from `first`, and return its end. See `is_inside`."""
     plan, state = plan_at(call), words_at(work)
-    stop = min(first + (LANES // plan.columns or 1), stop)
-    state[_RUNS], offsets = stop - first, offsets_of(call, plan.offsets, plan.segments)
-    segments, lengths = _list(work, BY_SEGMENT), _list(work, _LENGTHS)
+    end = min(first + (LANES // plan.columns or 1), stop)
+    state[_RUNS] = end - first
     if plan.order >= 0 or plan.index >= 0:
-        for r in range(stop - first):
-            _list(work, BY_ORDER)[r] = first + r, 1
-        _follow(call, plan.order, work, BY_ORDER, stop - first, plan.rows)
-        _follow(call, plan.source, work, BY_SOURCE, stop - first, plan.sources)
-        _follow(call, plan.index, work, BY_SEGMENT, stop - first, plan.segments)
-        for r in range(stop - first if plan.spread else 0):
-            lengths[r] = _bound(offsets, segments[r][0] + 1) - _bound(offsets, segments[r][0]), 1
+        if min(end + _AHEAD, stop) > state[_LISTED]:
+            _list_edges(call, work, first, min(first + LANES, stop))
+        state[_USED] = first - state[_BASE]
     elif plan.offsets >= 0:
-        segment, start, end, row, runs = state[_SEGMENT], state[_START], state[_END], first, 0
-        while row < stop:
-            if row >= end:
-                segment, start, end = find(offsets, segment, end, row)
-            if not 0 <= segment < plan.segments:
-                stop = row if runs else min(end, stop)
-                break
-            segments[runs], lengths[runs] = (segment, min(end, stop) - row), (end - start, 1)
-            row, runs = min(end, stop), runs + 1
-        state[_SEGMENT], state[_START], state[_END], state[_RUNS] = segment, start, end, runs
+        end = _list_segments(call, work, first, end)
+    return end
+
+
+@on_integers
+def _list_edges(call: Any, work: Any, first: Any, end: Any) -> None:
+    plan, state, rows = plan_at(call), words_at(work), end - first
+    state[_BASE], state[_LISTED], state[_USED] = first, end, 0
+    for r in range(rows):
+        _list(work, BY_ORDER)[r] = first + r, 1
+    _follow(call, plan.order, work, BY_ORDER, rows, plan.rows)
+    _follow(call, plan.source, work, BY_SOURCE, rows, plan.sources)
+    _follow(call, plan.index, work, BY_SEGMENT, rows, plan.segments)
+    offsets, segments = offsets_of(call, plan.offsets, plan.segments), _list(work, BY_SEGMENT)
+    for r in range(rows if plan.spread else 0):
+        length = _bound(offsets, segments[r][0] + 1) - _bound(offsets, segments[r][0])
+        _list(work, _LENGTHS)[r] = length, 1
+
+
+@on_integers
+def _list_segments(call: Any, work: Any, row: Any, stop: Any) -> Any:
+    """With no index they are searched for. Returns the stretch's end, which may come sooner."""
+    plan, state, runs = plan_at(call), words_at(work), 0
+    offsets = offsets_of(call, plan.offsets, plan.segments)
+    segment, start, end = state[_SEGMENT], state[_START], state[_END]
+    while row < stop:
+        if row >= end:
+            segment, start, end = find(offsets, segment, end, row)
+        if not 0 <= segment < plan.segments:
+            stop = row if runs else min(end, stop)
+            break
+        _list(work, BY_SEGMENT)[runs] = segment, min(end, stop) - row
+        _list(work, _LENGTHS)[runs] = end - start, 1
+        row, runs = min(end, stop), runs + 1
+    state[_SEGMENT], state[_START], state[_END], state[_RUNS] = segment, start, end, runs
     return stop
 
 
@@ -128,12 +165,12 @@ def _follow(call: Any, k: Any, work: Any, route: Any, rows: Any, limit: Any) -> 
 
 def fetcher(real: Any) -> Function:
     """fetch_all(call, work, first row, end, first column, width) for rows that were looked up."""
-    reals_at = pointer_to(real)
+    reals_at, size = pointer_to(real), np.dtype(real).itemsize
 
     def fetch_all(call: Any, work: Any, first: Any, end: Any, column: Any, width: Any) -> None:
         plan, starts, runs = plan_at(call), words_at(work), words_at(work)[_RUNS]
         for k in range(plan.in_loop):
-            if k != OUT:
+            if k != OUT and not plan.in_place >> k & 1:
                 starts[k] = _fetch_rows(call, work, k, first, end, column, width)
         following = address(words_at(call)[X], layout_of(call, X), end * plan.columns + column)
         look_ahead(work, buffer_of(work, X), following)
@@ -146,7 +183,6 @@ def fetcher(real: Any) -> Function:
                     reals_at(scales)[i] = scale
                 scales += terms * size
 
-    size = np.dtype(real).itemsize
     return on_integers(fetch_all)
 
 
@@ -161,14 +197,12 @@ def _fetch_rows(call: Any, work: Any, k: Any, first: Any, end: Any, column: Any,
     if runs == 1:
         return fetch(start + found[0][0] * step, layout, buffer, column, found[0][1] * width)
     mark_empty(buffer)
-    axes, target = layout + PAIR_BYTES, buffer + HEADER
-    plain = pairs_at(axes)[0][0] == width
-    for r in range(runs if pairs_at(axes)[0][1] == size and route != BY_SEGMENT - 7 else 0):
-        for line in range(0, width * size, 64):
-            _prefetch(start + found[r][0] * step + line)
+    axes, target, listed = layout + PAIR_BYTES, buffer + HEADER, _listed(work)
     for r in range(runs):
+        if r + _AHEAD < listed:
+            _prefetch(start + found[r + _AHEAD][0] * step)
         row, repeats = found[r]
-        if plain:
+        if pairs_at(axes)[0][0] == width:  # which spares some divisions
             copies.copy_rows(target, start + row * step, axes, width, repeats, size)
         else:
             copies.gather(target, start + row * step, axes, rank, 0, repeats * width, size)
@@ -176,18 +210,64 @@ def _fetch_rows(call: Any, work: Any, k: Any, first: Any, end: Any, column: Any,
     return buffer + HEADER
 
 
+@inlined
+def _listed(work: Any) -> Any:
+    """The edges that are on the lists, from the stretch's first."""
+    return words_at(work)[_LISTED] - words_at(work)[_BASE] - words_at(work)[_USED]
+
+
 @on_integers
-def store(
-    call: Any, work: Any, terms: Any, size: Any, first: Any, end: Any, column: Any, width: Any
-) -> None:
-    """Round a stretch's terms, of `size` bytes each, into their rows of the STORED operand."""
+def compute(call: Any, work: Any, terms: Any, size: Any, rows: Any, width: Any) -> None:
+    """The terms of a fetched stretch, of `size` bytes each. Rows `in_place` go one at a time."""
+    plan, starts, listed = plan_at(call), words_at(work), _listed(work)
+    if not plan.in_place:
+        call_loop(plan.terms, terms, work, rows * width)
+        return
+    for r in range(rows):
+        for k in range(plan.in_loop + plan.spread):
+            own = size * width if k == plan.in_loop else pairs_at(layout_of(call, k))[0][0] * width
+            if k < plan.in_loop and plan.in_place >> k & 1:
+                starts[k] = _row_in_place(call, work, k, r, listed, own)
+            elif r:
+                starts[k] += own
+        starts[AHEAD] = starts[X]
+        call_loop(plan.terms, terms + r * width * size, work, width)
+        if plan.stored >= 0 and plan.in_place >> plan.stored & 1:
+            own = pairs_at(layout_of(call, plan.stored))[0][0] * width
+            x, starts[X] = starts[X], terms + r * width * size
+            call_loop(
+                plan.last, _row_in_place(call, work, plan.stored, r, listed, own), work, width
+            )
+            starts[X] = x
+
+
+@inlined
+def _row_in_place(call: Any, work: Any, k: Any, r: Any, listed: Any, length: Any) -> Any:
+    route, step = _route_and_step(call, k)
+    start, found = words_at(call)[k], _list(work, route)
+    if r + _AHEAD < listed and found[r + _AHEAD][0] != found[r + _AHEAD - 1][0]:
+        ahead = start + found[r + _AHEAD][0] * step
+        for line in range(ahead, ahead + min(length, _MOST_AHEAD_BYTES), 64):
+            _prefetch(line)
+    return start + found[r][0] * step
+
+
+@on_integers
+def store(call: Any, work: Any, terms: Any, first: Any, end: Any, column: Any, width: Any) -> None:
+    """Round a stretch's terms into their rows of the STORED operand, unless `compute` has."""
     plan, k = plan_at(call), plan_at(call).stored
+    if k < 0 or plan.in_place >> k & 1:
+        return
     start, layout, buffer = words_at(call)[k], layout_of(call, k), buffer_of(work, k)
     route, step = _route_and_step(call, k)
     words_at(work)[X], position = terms, first * plan.columns + column
     if route == IN_ORDER:
         put(plan.last, work, start, layout, buffer, position, (end - first) * width)
         return
+    call_loop(plan.last, buffer + HEADER, work, (end - first) * width)
+    (own, rank), edges, listed = pairs_at(layout)[0], _list(work, BY_ORDER), _listed(work)
     for r in range(end - first):
-        words_at(work)[X], row = terms + r * width * size, _list(work, BY_ORDER)[r][0]
-        put(plan.last, work, start + row * step, layout, buffer, column, width)
+        if r + _AHEAD < listed:
+            _prefetch(start + edges[r + _AHEAD][0] * step)
+        source, target = buffer + HEADER + r * width * own, start + edges[r][0] * step
+        copies.scatter(source, target, layout + PAIR_BYTES, rank, column, width, own)

@@ -105,12 +105,10 @@ def flag(value: Any, argument: str) -> bool:
 
 def checked_size(size: Any) -> int:
     """A tracer's size is a symbol or a tensor, and stays one."""
-    if not (
-        isinstance(size, torch.SymInt) or (isinstance(size, Tensor) and torch.jit.is_tracing())
-    ):
-        if type(size) is bool or not hasattr(size, "__index__"):
-            raise TypeError(f"size must be an integer, the rows of the result, got {size!r}")
-        size = size if type(size) is int else operator.index(size)
+    if type(size) is bool or not isinstance(size, (int, torch.SymInt, np.integer, Tensor)):
+        raise TypeError(f"size must be an integer, the rows of the result, got {size!r}")
+    if not isinstance(size, (int, torch.SymInt)) and not torch.jit.is_tracing():
+        size = operator.index(size)
     if not may_hold(size >= 0):
         raise ValueError(f"size must not be negative, got {size}")
     return size

@@ -51,7 +51,7 @@ def group(index: Any, size: Any) -> Grouping:
 
 def check_index(index: Any, argument: str) -> None:
     if not isinstance(index, Tensor) or hasattr(index, "device_mesh"):
-        raise TypeError(f"{argument} must be a plain tensor, got {type(index).__name__}")
+        raise TypeError(f"{argument} must be a tensor on one device, got {type(index).__name__}")
     check_dense(index, argument)
     dtype_name(index.dtype, argument, INDEX)
     if index.dim() != 1:

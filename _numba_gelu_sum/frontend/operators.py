@@ -35,7 +35,6 @@ def define(operation: Operation, name: str, parameters: str, results: int = 1) -
     packet, _, overload_name = name.partition(".")
     overload = getattr(getattr(torch.ops.numba_gelu_sum, packet), overload_name or "default")
     OPERATORS.append(operator := Operator(operation, overload, parameters, results))
-    LOWERED[overload] = operator.lowered
     if _FIRST_IMPORT:
         for device in ("CPU", "CUDA"):
             _library.impl(overload, operator.kernel, device)
@@ -43,6 +42,7 @@ def define(operation: Operation, name: str, parameters: str, results: int = 1) -
         torch.library.register_fake(overload, operator.fake_kernel, lib=_library)
         torch.library.register_vmap(overload, operator.batched, lib=_library)
         torch_internals.try_before_dispatch(overload, operator.repeat)
+    LOWERED[overload] = operator.lowered  # last, since that changes the overload's hash
     return overload
 
 

@@ -86,7 +86,7 @@ def recogniser(*tensors: Tensor) -> Callable[..., bool]:
     Dynamo's compares, in one native call, type, dtype, device, shape, strides, requires_grad and
     the dispatch keys in force, which tell of negated views, autocast and most interceptors.
     """
-    if _TensorGuards is None:
+    if _TensorGuards is None or len({*map(id, tensors)}) < len(tensors):  # it would never pass
         state = _state(tensors)
         return lambda *others: _state(others) == state
     shapes, strides = [], []

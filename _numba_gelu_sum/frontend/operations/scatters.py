@@ -20,7 +20,7 @@ def reduce(
 ) -> Tensor:
     """The options are `mean`, `approximate`, `empty` and `dtype`."""
     if not isinstance(x, Tensor) or hasattr(x, "device_mesh"):
-        raise TypeError(f"x must be a plain tensor, got {type(x).__name__}")
+        raise TypeError(f"x must be a tensor on one device, got {type(x).__name__}")
     if not isinstance(index, Grouping) or not (source is None or isinstance(source, Grouping)):
         index, source = _from_plain(x, index, size, source)
     if size is not None and not may_hold(checked_size(size) == index.size):
