@@ -112,7 +112,7 @@ def _shared(address, length):
     return _thread.shared[address : address + length]
 
 
-def _loader(dtype, width, shared=False, cached=False):
+def _loader(dtype, width, shared=False, cached=False, streamed=False):
     length = width * ITEMSIZE[dtype]
 
     def load(address, words, at):
@@ -126,7 +126,7 @@ def _loader(dtype, width, shared=False, cached=False):
     return load
 
 
-def _storer(dtype, width):
+def _storer(dtype, width, streamed=False):
     length = width * ITEMSIZE[dtype]
     register = np.int16 if length == 2 else np.int64 if dtype == "float64" else np.int32
 

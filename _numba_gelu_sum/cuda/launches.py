@@ -26,6 +26,7 @@ class Access(NamedTuple):
     dtype: str
     way: str = "wide"
     held: bool = False  # it is constant along the reduced axes, so a thread reads it once
+    streamed: bool = False  # it is used once, and must not push gathered rows out of the cache
 
 
 class Variant(NamedTuple):

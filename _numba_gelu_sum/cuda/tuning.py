@@ -79,9 +79,9 @@ class Tuning(NamedTuple):
     segment_threads: int = 128  # in a block; the kernel has room for no more
     segment_resident_threads: int = 1024  # that a multiprocessor holds, at their use of registers
     walk_rows: int = 128  # over which a walker's first search hardly shows
+    edge_walk_rows: int = 64  # through an index, where each row takes longer
     each_row_walk_rows: int = 32  # shorter, since it leaves no seams to join
-    row_slices: int = 8  # threads that add up a row's columns, so that they read whole cache lines
-    try_depth: object = lambda family, wide, depth: depth
+    row_slices: int = 16  # threads that add up a row's columns, until each has 8 loads
     small_walk_rows: int = 16  # that take less time than a second pass
     many_shares: int = 256  # from which the GPU would idle behind the last long ones
     short_shares_part: float = 0.25  # of the rows, that then goes to short shares

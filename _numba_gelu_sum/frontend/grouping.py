@@ -91,10 +91,15 @@ def _checked(index: Tensor | None, size: int, source: Tensor | None, rows: int) 
     return copies
 
 
-def _narrowed(index: Any, size: int, source: Any, rows: int) -> tuple[Tensor, Tensor]:
+def _narrowed(index: Any, size: int, source: Any, rows: int) -> tuple[Tensor, ...]:
     """An operator cannot return None, so an absent one is empty."""
-    index, source = source[:0] if index is None else index, index[:0] if source is None else source
-    return index.to(torch.int32, copy=True), source.to(torch.int32, copy=True)
+    given, dtype = source if index is None else index, torch.int32
+    return (
+        *[
+            given.new_empty(0, dtype=dtype) if one is None else one.to(dtype, copy=True)
+            for one in (index, source)
+        ],
+    )
 
 
 def _sorted(index: Tensor, size: int) -> tuple[Tensor, Tensor]:

@@ -13,8 +13,8 @@ from .arguments import NAMES, Accepted, dtype_name
 
 
 def describe_tensor(tensor: Tensor, argument: str) -> tuple[int, View]:
-    """A CUDA tensor gives its `__cuda_array_interface__`."""
-    if not tensor.is_cuda:
+    """A CUDA x gives its `__cuda_array_interface__`. For the others, strides are quicker."""
+    if argument != "x" or not tensor.is_cuda:
         return describe_by_strides(tensor, argument)
     # The interface refuses a tensor that requires grad.
     interface = (tensor.detach() if tensor.requires_grad else tensor).__cuda_array_interface__

@@ -30,11 +30,11 @@ def _register_count(dtype: str, width: int) -> int:
 
 
 @functools.cache
-def writer(dtype: str, width: int, arithmetic: CudaArithmetic) -> Function:
+def writer(dtype: str, width: int, arithmetic: CudaArithmetic, streamed: bool = False) -> Function:
     """write(address, values, at): round values[at : at + width] and store them side by side."""
     size, word, registers = ITEMSIZE[dtype], register_type(dtype), _register_count(dtype, width)
     stores = max(1, width * size // PACKET)
-    store = intrinsics.storer(dtype, width // stores)
+    store = intrinsics.storer(dtype, width // stores, streamed)
     if registers == width:
         encode = arithmetic.encoder(dtype)
         pack = arithmetic.jit(lambda values, at, k: encode(values[at + k]))

@@ -187,14 +187,19 @@ def registers(typing: Any, length: Any, dtype: Any) -> Any:
 
 
 @functools.cache
-def loader(dtype: str, width: int, shared: bool = False, cached: bool = False) -> Function:
+def loader(
+    dtype: str, width: int, shared: bool = False, cached: bool = False, streamed: bool = False
+) -> Function:
     """load(address, words, at): `width` elements, in one instruction, into 32-bit words[at:].
 
-    A `cached` one asks the first-level cache to keep its neighbours while x streams through.
+    A `cached` one asks the first-level cache to keep its neighbours while x streams through, and a
+    `streamed` one asks every cache to drop it first.
     """
     suffix, length = _access(dtype, width)
     register = _I64 if suffix.endswith("64") else _I32
-    space, address_type = ("shared", types.int32) if shared else ("global.nc", types.int64)
+    space, address_type = (
+        ("shared", types.int32) if shared else (f"global{'.cs' * streamed}.nc", types.int64)
+    )
     text = f"ld.{space}{'.L1::evict_last' * cached}{suffix} {_operands(0, length)}, [${length}];"
 
     @intrinsic
@@ -215,10 +220,10 @@ def loader(dtype: str, width: int, shared: bool = False, cached: bool = False) -
 
 
 @functools.cache
-def storer(dtype: str, width: int) -> Function:
+def storer(dtype: str, width: int, streamed: bool = False) -> Function:
     """store(address, words, at): `width` elements from words[at:], in one instruction."""
     suffix, length = _access(dtype, width)
-    text = f"st.global{suffix} [$0], {_operands(1, length)};"
+    text = f"st.global{'.cs' * streamed}{suffix} [$0], {_operands(1, length)};"
 
     @intrinsic
     def store(typing: Any, address: Any, words: Any, at: Any) -> Any:

@@ -94,15 +94,15 @@ class Operands:
         self.store = self.store_zeros = self.each([])
         if terms.stored:
             k = positions.get(Role.STORED, OUT)
-            target = accesses[k].dtype, addressing(k, accesses[k]._replace(way="wide"))
+            target = accesses[k], addressing(k, accesses[k]._replace(way="wide"))
             add = adder(terms.stored, terms.form, self.elements, arithmetic, zeros)
             self.store = self._storer(*target, add)
             zero = arithmetic.real(0)
             self.store_zeros = self._storer(*target, jit(lambda _, load, j: zero))
 
-    def _storer(self, dtype: str, address: Function, add: Function) -> Function:
+    def _storer(self, target: Access, address: Function, add: Function) -> Function:
         jit, real, width = self._arithmetic.jit, self._arithmetic.real, self._width
-        write = blocks.writer(dtype, width, self._arithmetic)
+        write = blocks.writer(target.dtype, width, self._arithmetic, target.streamed)
         start = nothing(self.elements, self._arithmetic)
 
         @jit

@@ -60,9 +60,8 @@ class Reader:
 
     def loader(self, address: Function) -> Function:
         find, elements, registers = self.find, self.part_step, self.part_registers
-        fetch = intrinsics.loader(
-            self.access.dtype, self.part_elements, shared=self.access.way == "staged"
-        )
+        _, dtype, way, _, streamed = self.access
+        fetch = intrinsics.loader(dtype, self.part_elements, way == "staged", streamed=streamed)
 
         @self.arithmetic.jit
         def load_part(k: Any, load: Any, where: Any) -> None:

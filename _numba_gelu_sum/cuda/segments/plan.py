@@ -1,9 +1,10 @@
 """How the segment kernels share out rows."""
 
+import functools
 import math
 from typing import NamedTuple
 
-from ...core.jobs import OUT, PARTIALS, Axis, Segmented, X, bare_sum, count, merge, position
+from ...core.jobs import OUT, PARTIALS, Axis, Segmented, Terms, X, bare_sum, count, merge, position
 from ...core.operands import (
     ITEMSIZE,
     PACKET,
@@ -13,7 +14,7 @@ from ...core.operands import (
     ceil_div,
     floor_power_of_two,
 )
-from ...core.segments import empty_bits, scratch_room, seam_bytes
+from ...core.segments import THROUGH, empty_bits, scratch_room, seam_bytes
 from .. import launches
 from ..launches import SECTOR, WARP, Access, Axes, Index, Int64, Launch, Real, Variant
 from ..tuning import Tuning
@@ -23,6 +24,7 @@ RECORD_BYTES = 32  # that say which segment crosses a seam
 MOST_THREADS = 128  # that the summing kernel's shared memory is laid out for
 TAPER = 4  # how much shorter the short shares are
 _DEPTH, _NARROW_DEPTH = 4, 8
+_EDGE_DEPTH = 2  # an edge has several loads, and its indices take registers too
 _MOST_WIDTH = 8
 _FURTHER = Role.WEIGHT, Role.BIAS, Role.INCOMING, Role.TOTAL, Role.CENTRE
 
@@ -78,6 +80,18 @@ class EachRow(NamedTuple):
     spread: Index
 
 
+class _Shape(NamedTuple):
+    """What follows from a job's operands, whatever their lengths."""
+
+    width: int
+    depth: int
+    accesses: tuple[Access, ...]
+    slots: tuple[Axis, ...]
+    rows: tuple[Axis, ...]
+    reach: int  # the longest of their strides
+    indexed: bool
+
+
 class _Grid(NamedTuple):
     slots: int
     across: int  # blockDim.x
@@ -101,10 +115,11 @@ def cell_width(width: int, dtype: str) -> int:
 
 
 def _sums(job: Segmented, tuning: Tuning) -> tuple[Launch, ...]:
-    width, sums = _width(job), accumulator(job.terms.dtype)
+    shape, sums = _shape(job), accumulator(job.terms.dtype)
+    width, walk = shape.width, tuning.edge_walk_rows if shape.indexed else tuning.walk_rows
     most_shares = 1 + scratch_room(job) // (seam_bytes(job) + RECORD_BYTES)
-    grid = _grid(job, count(job.columns) // width, tuning, tuning.walk_rows, most_shares)
-    if min(grid.shares, most_shares) >= tuning.many_shares and grid.walk >= tuning.walk_rows:
+    grid = _grid(job, count(job.columns) // width, tuning, walk, most_shares)
+    if min(grid.shares, most_shares) >= tuning.many_shares and grid.walk >= walk:
         grid = _tapered(grid, job.rows, most_shares, tuning.short_shares_part)
     seams, threads = max(grid.shares - 1, 0), grid.across * grid.walkers
     scratch = (
@@ -113,17 +128,16 @@ def _sums(job: Segmented, tuning: Tuning) -> tuple[Launch, ...]:
     )
     row_cells = count(job.columns) // cell_width(width, job.operands[OUT].dtype)
     cells, totals = (Axis(row_cells, (0,)), Axis(job.sums, (1,))), _totals(job)
-    walking, columns = grid.shares * grid.chunks, launches.in_units_of(width, job.columns)
-    variant = _variant(job, "segments", width, tuning, job.sums * count(job.columns), scratch)
+    walking = grid.shares * grid.chunks
     first = Launch(
-        variant._replace(ranks=(len(columns), len(totals))),
+        _variant(job, "segments", shape, scratch, tuning),
         job.operands + scratch,
         (walking + ceil_div(count(cells), threads * FILLS), 1),
         (grid.across, grid.walkers),
         2 * MOST_THREADS * width * ITEMSIZE[sums],
         Sums(
             *(job.steps[OUT], seam_bytes(job) // 2, empty_bits(job)),
-            *(grid.blocks(), columns, (Axis(1, job.steps),), cells, totals, walking, count(cells)),
+            *(grid.blocks(), shape.slots, shape.rows, cells, totals, walking, count(cells)),
             *(job.rows, job.sums, job.sources, job.segments, grid.slots),
             *(grid.long_shares, grid.walk, grid.walk * grid.walkers),
             *(job.mean, job.spread, job.empty),
@@ -134,7 +148,8 @@ def _sums(job: Segmented, tuning: Tuning) -> tuple[Launch, ...]:
 
 
 def _seams(job: Segmented, first: Launch, seams: int, tuning: Tuning) -> Launch:
-    (sums, records), columns, totals = first.operands[-2:], count(job.columns), _totals(job)
+    (sums, records), columns = first.operands[-2:], count(job.columns)
+    totals = first.arguments.totals
     width = math.gcd(columns, PACKET // ITEMSIZE[sums.dtype])
     slots = columns // width
     across = min(slots, tuning.seam_slots)
@@ -167,38 +182,27 @@ def _totals(job: Segmented) -> tuple[Axis, ...]:
 
 
 def _each_row(job: Segmented, tuning: Tuning) -> Launch:
-    width = _width(job)
-    fold, slices = ceil_div(job.fold, width), 1
+    shape = _shape(job)
+    fold, slices = ceil_div(job.fold, shape.width), 1
     if job.columns[0].strides[X] <= min([axis.strides[X] for axis in job.columns]):
         slices = floor_power_of_two(min(fold, WARP, max(tuning.row_slices, fold // 8)))
-    slots = count(job.columns) // width // fold * slices
+    slots = count(job.columns) // shape.width // fold * slices
     grid = _grid(job, slots, tuning, tuning.each_row_walk_rows, job.rows, slices)
     # Where rows lie close together, turns keep a warp's stores together too.
     rows_in_a_sector = floor_power_of_two(SECTOR // max(job.steps[OUT], 1))
     turns = math.gcd(grid.walkers, tuning.most_turns, rows_in_a_sector)
     return Launch(
-        _variant(job, "each row", width, tuning, count(job.columns)),
+        _variant(job, "each row", shape, (), tuning),
         job.operands,
         (grid.shares * grid.chunks, 1),
         (grid.across, grid.walkers),
         0,
         EachRow(
-            *(grid.blocks(), launches.in_units_of(width, job.columns), (Axis(1, job.steps),)),
+            *(grid.blocks(), shape.slots, shape.rows),
             *(job.rows, job.sources, job.segments, slots, fold, slices.bit_length() - 1),
             *(grid.walk, turns.bit_length() - 1, job.spread),
         ),
     )
-
-
-def _width(job: Segmented) -> int:
-    """The most elements that every load of x, and every store of a term, can take together."""
-    stored = position(job.operands, Role.STORED) if job.terms.summed else OUT
-    width, (first, *others) = _MOST_WIDTH, job.columns
-    for k in (X, stored) if job.terms.stored else (X,):
-        size, strides = ITEMSIZE[job.operands[k].dtype], [axis.strides[k] for axis in others]
-        aligned = math.gcd(PACKET, job.operands[k].phase, first.size * size, job.steps[k], *strides)
-        width = min(width, aligned // size if first.strides[k] == size else 1)
-    return width
 
 
 def _grid(
@@ -230,25 +234,54 @@ def _tapered(grid: _Grid, rows: int, most_shares: int, short_part: float) -> _Gr
     return grid._replace(walk=walk, shares=shares, long_shares=long_shares)
 
 
+def _shape(job: Segmented) -> _Shape:
+    return _shape_of(job.operands, job.terms, job.columns, job.steps)
+
+
+@functools.lru_cache(64)
+def _shape_of(
+    operands: tuple[Operand, ...], terms: Terms, columns: tuple[Axis, ...], steps: tuple[int, ...]
+) -> _Shape:
+    """Remembered, since each batch of graphs has new lengths and little else that is new."""
+    roles, (first, *others) = [operand.role for operand in operands], columns
+    stored = position(operands, Role.STORED) if terms.summed else OUT
+    width = _MOST_WIDTH  # as many elements as every load of x and every store of a term can take
+    for k in (X, stored) if terms.stored else (X,):
+        size, strides = ITEMSIZE[operands[k].dtype], [axis.strides[k] for axis in others]
+        aligned = math.gcd(PACKET, operands[k].phase, first.size * size, steps[k], *strides)
+        width = min(width, aligned // size if first.strides[k] == size else 1)
+
+    accesses, indexed = (
+        [*launches.wide_accesses(operands)],
+        Role.SOURCE in roles or Role.INDEX in roles,
+    )
+    for k, (role, _, dtype, _, _) in enumerate(operands):
+        if role in _FURTHER:
+            along, *across = [axis.strides[k] for axis in columns]
+            way = launches.way_to_read(operands[k], width, along, [*across, steps[k]])
+            accesses[k] = Access(role, dtype, way)
+        if role in (*_FURTHER, Role.X) or k == stored:
+            once = THROUGH.get(role) not in roles and steps[k] != 0
+            accesses[k] = accesses[k]._replace(
+                streamed=indexed and once and accesses[k].way == "wide"
+            )
+    wide = sum([one.role in _FURTHER and one.way != "repeat" for one in accesses])
+    depth = _DEPTH if wide or width * ITEMSIZE[operands[X].dtype] == PACKET else _NARROW_DEPTH
+    if wide and indexed:
+        depth = _EDGE_DEPTH
+    slots, rows = launches.in_units_of(width, columns), (Axis(1, steps),)
+    reach = max([abs(stride) for axis in slots + rows for stride in axis.strides])
+    return _Shape(width, depth, (*accesses,), slots, rows, reach, indexed)
+
+
 def _variant(
-    job: Segmented,
-    family: str,
-    width: int,
-    tuning: Tuning,
-    positions: int,
-    scratch: tuple[Operand, ...] = (),
+    job: Segmented, family: str, shape: _Shape, scratch: tuple[Operand, ...], tuning: Tuning
 ) -> Variant:
-    accesses, wide = [*launches.wide_accesses(job.operands + scratch)], 1
-    for k, operand in enumerate(job.operands):
-        if operand.role in _FURTHER:
-            along, *others = [axis.strides[k] for axis in job.columns]
-            way = launches.way_to_read(operand, width, along, [*others, job.steps[k]])
-            accesses[k] = Access(operand.role, operand.dtype, way)
-            wide += way != "repeat"
-    depth = _DEPTH if wide > 1 or width * ITEMSIZE[accesses[X].dtype] == PACKET else _NARROW_DEPTH
-    depth = tuning.try_depth(family, wide, depth)
     # Twice, since a walk and a search may each overshoot by their own length.
-    most = 2 * max(job.rows, job.sums, job.sources, job.segments, positions)
-    axes = *launches.in_units_of(width, job.columns), Axis(1, job.steps)
-    bits = launches.index_bits(most, axes, tuning)
-    return Variant(family, job.terms, tuple(accesses), width, 1, depth, bits, (len(job.columns),))
+    most = 2 * max(job.rows, job.sources, job.segments, (job.sums or 1) * count(job.columns))
+    bits, ranks = (
+        launches.index_bits(max(most, shape.reach), (), tuning),
+        (len(shape.slots), len(_totals(job))),
+    )
+    accesses = shape.accesses + launches.wide_accesses(scratch)
+    return Variant(family, job.terms, accesses, shape.width, 1, shape.depth, bits, ranks)
