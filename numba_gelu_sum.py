@@ -271,9 +271,8 @@ def gelu_scatter_sum(
     tensor([ 9.,  0., 17.])
     """
     if proxies := _fx(x, index, size, source, weight, bias):
-        options = dict(
-            source=source, weight=weight, bias=bias, approximate=approximate, dtype=dtype
-        )
+        options = {"source": source, "weight": weight, "bias": bias, "dtype": dtype}
+        options |= {"approximate": approximate}
         return handle_torch_function(gelu_scatter_sum, proxies, x, index, size, **options)
     return _reduce_edges(x, index, size, source, weight, bias, (False, approximate, 0.0, dtype))
 
@@ -296,10 +295,8 @@ def gelu_scatter_mean(
     tensor([10.0000,  0.0000,  8.5000])
     """
     if proxies := _fx(x, index, size, source, weight, bias):
-        options = dict(
-            source=source, weight=weight, bias=bias, approximate=approximate, dtype=dtype
-        )
-        options["empty"] = empty
+        options = {"source": source, "weight": weight, "bias": bias, "dtype": dtype}
+        options |= {"approximate": approximate, "empty": empty}
         return handle_torch_function(gelu_scatter_mean, proxies, x, index, size, **options)
     empty = _arguments.checked_empty(empty)
     return _reduce_edges(x, index, size, source, weight, bias, (True, approximate, empty, dtype))

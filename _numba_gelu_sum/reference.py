@@ -176,7 +176,9 @@ def edge_errors(
         )
         share = torch.where(inside, share, 0)
         terms = _masked(w, share * slope(z, approximate)), _masked(w, share).abs()
-        wanted["x"] = terms if source is None else (*[add_at(source, t, len(x)) for t in terms],)
+        wanted["x"] = terms
+        if source is not None:
+            wanted["x"] = add_at(source, terms[0], len(x)), add_at(source, terms[1], len(x))
         if "bias" in found:
             wanted["bias"] = _shared_sums(*terms, given["bias"].shape, z.to(x.dtype))
         if "weight" in found:

@@ -33,15 +33,8 @@ def _area(task: Any, plan: Any) -> Any:
 
 @on_integers
 def _write(loop: Any, call: Any, work: Any, position: Any, length: Any) -> None:
-    put(
-        loop,
-        work,
-        words_at(call)[OUT],
-        layout_of(call, OUT),
-        buffer_of(work, OUT),
-        position,
-        length,
-    )
+    out = words_at(call)[OUT]
+    put(loop, work, out, layout_of(call, OUT), buffer_of(work, OUT), position, length)
 
 
 @on_integers

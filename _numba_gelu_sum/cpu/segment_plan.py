@@ -16,7 +16,8 @@ _SMALL_TASK, _FEW_TASKS = 1 << 12, 32  # elements that are worth a task, up to s
 _LARGE_TASK, _MOST_TASKS = 1 << 17, 256  # more are costly, since one thread may join their seams
 _LEAST_ROWS = 8  # in a share
 _IN_LOOP = Role.X, Role.OUT, Role.WEIGHT, Role.BIAS, Role.INCOMING, Role.TOTAL, Role.CENTRE
-_NAMED = Role.STORED, Role.DIVISOR, Role.ALARM, Role.GROUPS, Role.ORDER, Role.SOURCE, Role.INDEX
+_NAMED = {"stored": Role.STORED, "divisor": Role.DIVISOR, "alarm": Role.ALARM, "order": Role.ORDER}
+_NAMED |= {"groups": Role.GROUPS, "source": Role.SOURCE, "target": Role.INDEX}
 # How an operand's rows are found. Only `IN_ORDER` has them among the axes of its layout.
 BY_ORDER, BY_SOURCE, BY_SEGMENT, IN_ORDER = range(4)
 
@@ -33,7 +34,7 @@ class Arguments(NamedTuple):
     groups: int
     order: int
     source: int
-    index: int
+    target: int  # the index
     offsets: int
     pieces: int
     in_loop: int  # the first so many operands. A scale for each term may follow them
@@ -99,7 +100,9 @@ def _launch(job: Segmented, loops: tuple[Variant, ...], in_loop: int) -> Launch:
     for k, layout in enumerate(own := layouts(job.operands[: len(routes)], axes)):
         table += [*layout, (routes[k], job.steps[k])]
     arguments = Arguments(
-        *(0, 0, 0, *[position(job.operands, role) for role in (*_NAMED, Role.OFFSETS)]),
+        *(0, 0, 0),
+        **{field: position(job.operands, role) for field, role in _NAMED.items()},
+        offsets=position(job.operands, Role.OFFSETS),
         pieces=len(job.operands),  # `plan` appends it
         in_loop=in_loop,
         in_place=_in_place(job),

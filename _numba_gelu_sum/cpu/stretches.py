@@ -87,13 +87,8 @@ find = _offsets.finder(_bound, np.int64, inlined)
 def begin(call: Any, work: Any) -> None:
     """Before each task."""
     state, doubles_at(work)[SCALE] = words_at(work), 1.0
-    state[_SEGMENT], state[_END], state[_BASE], state[_LISTED], state[_USED] = (
-        NO_SEGMENT,
-        0,
-        0,
-        0,
-        0,
-    )
+    state[_SEGMENT] = NO_SEGMENT
+    state[_END] = state[_BASE] = state[_LISTED] = state[_USED] = 0
     for k in range(plan_at(call).pieces):
         mark_empty(buffer_of(work, k))
 
@@ -104,7 +99,7 @@ def look_up(call: Any, work: Any, first: Any, stop: Any) -> Any:
     plan, state = plan_at(call), words_at(work)
     end = min(first + (LANES // plan.columns or 1), stop)
     state[_RUNS] = end - first
-    if plan.order >= 0 or plan.index >= 0:
+    if plan.order >= 0 or plan.target >= 0:
         if min(end + _AHEAD, stop) > state[_LISTED]:
             _list_edges(call, work, first, min(first + LANES, stop))
         state[_USED] = first - state[_BASE]
@@ -121,7 +116,7 @@ def _list_edges(call: Any, work: Any, first: Any, end: Any) -> None:
         _list(work, BY_ORDER)[r] = first + r, 1
     _follow(call, plan.order, work, BY_ORDER, rows, plan.rows)
     _follow(call, plan.source, work, BY_SOURCE, rows, plan.sources)
-    _follow(call, plan.index, work, BY_SEGMENT, rows, plan.segments)
+    _follow(call, plan.target, work, BY_SEGMENT, rows, plan.segments)
     offsets, segments = offsets_of(call, plan.offsets, plan.segments), _list(work, BY_SEGMENT)
     for r in range(rows if plan.spread else 0):
         length = _bound(offsets, segments[r][0] + 1) - _bound(offsets, segments[r][0])
@@ -235,9 +230,8 @@ def compute(call: Any, work: Any, terms: Any, size: Any, rows: Any, width: Any) 
         if plan.stored >= 0 and plan.in_place >> plan.stored & 1:
             own = pairs_at(layout_of(call, plan.stored))[0][0] * width
             x, starts[X] = starts[X], terms + r * width * size
-            call_loop(
-                plan.last, _row_in_place(call, work, plan.stored, r, listed, own), work, width
-            )
+            row = _row_in_place(call, work, plan.stored, r, listed, own)
+            call_loop(plan.last, row, work, width)
             starts[X] = x
 
 

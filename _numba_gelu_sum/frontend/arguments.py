@@ -107,7 +107,7 @@ def checked_size(size: Any) -> int:
     """A tracer's size is a symbol or a tensor, and stays one."""
     if type(size) is bool or not isinstance(size, (int, torch.SymInt, np.integer, Tensor)):
         raise TypeError(f"size must be an integer, the rows of the result, got {size!r}")
-    if not isinstance(size, (int, torch.SymInt)) and not torch.jit.is_tracing():
+    if not isinstance(size, (int, torch.SymInt)) and not torch.jit.is_tracing():  # type: ignore[attr-defined]
         size = operator.index(size)
     if not may_hold(size >= 0):
         raise ValueError(f"size must not be negative, got {size}")

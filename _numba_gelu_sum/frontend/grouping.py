@@ -72,7 +72,8 @@ def _checked(index: Tensor | None, size: int, source: Tensor | None, rows: int) 
     limits = {"index": size, "source": rows}
     given = {name: one for name, one in (("index", index), ("source", source)) if one is not None}
     tensors.check_memory(given)
-    copies, extremes = _narrowed(index, size, source, rows), []
+    copies = _narrowed(index, size, source, rows)
+    extremes: list[Tensor] = []
     for name, one in given.items():
         if max(len(one), limits[name]) > _MOST:
             raise ValueError(f"{name} must have at most {_MOST:,} edges and rows")
@@ -93,13 +94,9 @@ def _checked(index: Tensor | None, size: int, source: Tensor | None, rows: int) 
 
 def _narrowed(index: Any, size: int, source: Any, rows: int) -> tuple[Tensor, ...]:
     """An operator cannot return None, so an absent one is empty."""
-    given, dtype = source if index is None else index, torch.int32
-    return (
-        *[
-            given.new_empty(0, dtype=dtype) if one is None else one.to(dtype, copy=True)
-            for one in (index, source)
-        ],
-    )
+    either = source if index is None else index
+    both = [either.new_empty(0) if one is None else one for one in (index, source)]
+    return both[0].to(torch.int32, copy=True), both[1].to(torch.int32, copy=True)
 
 
 def _sorted(index: Tensor, size: int) -> tuple[Tensor, Tensor]:

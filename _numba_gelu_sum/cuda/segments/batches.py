@@ -48,7 +48,11 @@ class Batches:
         self.start, self.look_up = self._look_up(operands)
 
         index, segment = intrinsics.integer(variant.index_bits), self.row(Role.INDEX)
-        inside = jit(lambda batch, d: segment(batch, d) >= 0) if self._walks else jit(_always)
+        inside = (
+            jit(lambda batch, d: segment(batch, d) >= 0)
+            if self._walks
+            else jit(lambda batch, d: True)
+        )
         load, store, store_zeros = operands.load_rest, operands.store, operands.store_zeros
         scale, add_all = self._scale(), parts.adder(operands, variant.width, arithmetic)
 
@@ -130,10 +134,9 @@ class Batches:
         start = jit(lambda addresses, plan, found, row: None)
         if Role.OFFSETS in self._roles:
             offsets = parts.Offsets(variant, Role.OFFSETS, self._arithmetic)
-            start, stage = (
-                self._walker(offsets, own) if self._walks else (start, self._measure(offsets))
-            )
-            stages.append(stage)
+            if self._walks:
+                start, search = self._walker(offsets, own)
+            stages.append(search if self._walks else self._measure(offsets))
 
         def for_each_row(stage: Function) -> Function:
             run = intrinsics.unrolled(variant.depth, stage)
@@ -180,13 +183,8 @@ class Batches:
             if row >= found[end]:
                 now = find(table(batch.addresses, batch.plan), found[segment], found[end], row)
                 found[segment], found[end], found[length] = now[0], now[2], now[2] - now[1]
-            found[segments + d] = (
-                found[segment] if found[segment] < batch.plan.segments else index(-1)
-            )
+            inside = found[segment] < batch.plan.segments
+            found[segments + d] = found[segment] if inside else index(-1)
             found[lengths + d] = found[length]
 
         return jit(start), jit(stage)
-
-
-def _always(batch: Any, d: Any) -> bool:
-    return True

@@ -64,10 +64,8 @@ def _column_adder(batches: Batches, variant: Variant, arithmetic: CudaArithmetic
     real, index, jit = arithmetic.real, intrinsics.integer(variant.index_bits), arithmetic.jit
     width, depth, batch_words = variant.width, variant.depth, batches.words
     load, use, carry = batches.load, batches.use, arithmetic.carry()
-    write, out = (
-        blocks.writer(variant.target, 1, arithmetic),
-        batches.address(OUT, batches.row(None)),
-    )
+    write = blocks.writer(variant.target, 1, arithmetic)
+    out = batches.address(OUT, batches.row(None))
 
     @jit
     def add_row(d: Any, batch: Any, words: Any, totals: Any, recent: Any) -> None:
@@ -95,10 +93,8 @@ def _column_adder(batches: Batches, variant: Variant, arithmetic: CudaArithmetic
             totals[d] = recent[d] = real(0)
         end = index(slot - (lane & slices - 1) + plan.fold)
         while slot < end:
-            words, columns = (
-                intrinsics.registers(batch_words, np.int32),
-                intrinsics.locate(slot, plan.columns),
-            )
+            words = intrinsics.registers(batch_words, np.int32)
+            columns = intrinsics.locate(slot, plan.columns)
             step = Batch(addresses, plan, columns, first, hop, stop, found)
             load((step, words))
             add_rows((step, words, totals, recent))

@@ -137,10 +137,11 @@ def _sums(job: Segmented, tuning: Tuning) -> tuple[Launch, ...]:
         2 * MOST_THREADS * width * ITEMSIZE[sums],
         Sums(
             *(job.steps[OUT], seam_bytes(job) // 2, empty_bits(job)),
-            *(grid.blocks(), shape.slots, shape.rows, cells, totals, walking, count(cells)),
-            *(job.rows, job.sums, job.sources, job.segments, grid.slots),
+            *(grid.blocks(), shape.slots, shape.rows, cells, totals),
+            *(walking, count(cells), job.rows, job.sums, job.sources, job.segments, grid.slots),
             *(grid.long_shares, grid.walk, grid.walk * grid.walkers),
-            *(job.mean, job.spread, job.empty),
+            *(job.mean, job.spread),
+            job.empty,
         ),
         seams * (seam_bytes(job) + RECORD_BYTES),
     )
@@ -169,8 +170,15 @@ def _seams(job: Segmented, first: Launch, seams: int, tuning: Tuning) -> Launch:
         (across, walkers),
         across * walkers * width * ITEMSIZE[sums.dtype],
         Seams(
-            *(job.steps[OUT], seam_bytes(job) // 2, blocks, totals),
-            *(seams, block_seams, slots, job.mean, job.empty),
+            job.steps[OUT],
+            seam_bytes(job) // 2,
+            blocks,
+            totals,
+            seams,
+            block_seams,
+            slots,
+            job.mean,
+            job.empty,
         ),
     )
 
@@ -251,10 +259,8 @@ def _shape_of(
         aligned = math.gcd(PACKET, operands[k].phase, first.size * size, steps[k], *strides)
         width = min(width, aligned // size if first.strides[k] == size else 1)
 
-    accesses, indexed = (
-        [*launches.wide_accesses(operands)],
-        Role.SOURCE in roles or Role.INDEX in roles,
-    )
+    accesses = [*launches.wide_accesses(operands)]
+    indexed = Role.SOURCE in roles or Role.INDEX in roles
     for k, (role, _, dtype, _, _) in enumerate(operands):
         if role in _FURTHER:
             along, *across = [axis.strides[k] for axis in columns]
@@ -279,9 +285,7 @@ def _variant(
 ) -> Variant:
     # Twice, since a walk and a search may each overshoot by their own length.
     most = 2 * max(job.rows, job.sources, job.segments, (job.sums or 1) * count(job.columns))
-    bits, ranks = (
-        launches.index_bits(max(most, shape.reach), (), tuning),
-        (len(shape.slots), len(_totals(job))),
-    )
+    bits = launches.index_bits(max(most, shape.reach), (), tuning)
+    ranks = len(shape.slots), len(_totals(job))
     accesses = shape.accesses + launches.wide_accesses(scratch)
     return Variant(family, job.terms, accesses, shape.width, 1, shape.depth, bits, ranks)
