@@ -33,7 +33,7 @@ from _numba_gelu_sum.frontend.operations.segments import reduce as _reduce_segme
 from _numba_gelu_sum.frontend.plain_input import check_plain_input
 from _numba_gelu_sum.frontend.torch_internals import never_traced
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "GeluGRN",
     "GeluMean",

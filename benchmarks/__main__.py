@@ -197,7 +197,7 @@ def main() -> None:
     )
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     parser.add_argument(
-        "--threads", nargs="+", type=int, default=[1, 4, 16], help="on a CPU, at most its cores"
+        "--threads", nargs="+", type=int, default=[1, 16], help="on a CPU, at most its cores"
     )
     parser.add_argument("--seed", type=int, default=0, help="of the random cases")
     parser.add_argument("--output", type=Path, default=Path("benchmark.json"))
@@ -240,12 +240,12 @@ def main() -> None:
                 print(report["cases"][-1], flush=True)
         for threads in reversed(thread_counts):
             torch.set_num_threads(threads)
+            compiled = with_compile and threads == thread_counts[-1]  # it takes most of the run
             if wanted("weighted"):
-                for row in weighted.measure(device, options.seed, copy_rate, with_compile):
+                for row in weighted.measure(device, options.seed, copy_rate, compiled):
                     report["cases"].append(row | {"threads": threads})
                     print(summary(row, device), flush=True)
             if wanted("segments"):
-                compiled = with_compile and threads == thread_counts[-1]
                 for row in segments.measure(device, copy_rate, compiled):
                     report["cases"].append(row | {"threads": threads})
                     print(segments.summary(row), flush=True)
@@ -258,9 +258,6 @@ def main() -> None:
                     report["cases"].append(row | {"threads": threads})
                     print(rescale.summary(row), flush=True)
             for case in tqdm(cases, unit="case", mininterval=1):
-                # Compiling takes most of the run, so fewer threads get it only for the plain cases.
-                plain = (case.group, case.dtype, case.backward) == ("medium", "float32", False)
-                compiled = with_compile and (plain or threads == thread_counts[-1])
                 row = run_case(case, device, copy_rate, compiled)
                 report["cases"].append(row | {"threads": threads})
                 tqdm.write(summary(row, device))

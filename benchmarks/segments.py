@@ -83,7 +83,10 @@ def run_case(
 
     calls = {n: functools.partial(step, f, x, incoming, backward) for n, f in functions.items()}
     _check(calls, x, offsets, incoming if backward else None)
+    checked = functools.partial(step, lambda x: gelu_segment_sum(x, offsets), x, incoming, backward)
     times = timing.measure(calls, device)
+    # The default check makes the host wait, so only the wall clock can time it.
+    times |= timing.measure({"checked": checked}, device, device_time=False)
     least_bytes = (x.nbytes + incoming.nbytes) * (1 + backward) + x.nbytes * backward
     return {
         "group": "segments",

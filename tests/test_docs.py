@@ -75,7 +75,7 @@ def test_the_benchmarks_of_routes_and_weights(device, monkeypatch):
 @pytest.mark.parametrize("backward", [False, True])
 def test_the_benchmark_of_segments(device, backward, monkeypatch):
     arguments = segments.Segments("20 to 40", 8, 4000), "float32", backward, device, 1e9, False
-    assert set(segments.run_case(*arguments)["results"]) == {"ours", "eager"}
+    assert set(segments.run_case(*arguments)["results"]) == {"ours", "checked", "eager"}
     monkeypatch.setattr(segments, "gelu_segment_sum", numba_gelu_sum.gelu_segment_mean)
     with pytest.raises(ArithmeticError):
         segments.run_case(*arguments)
