@@ -78,7 +78,7 @@ class Tuning(NamedTuple):
     # Segments
     segment_threads: int = 128  # in a block; the kernel has room for no more
     segment_resident_threads: int = 1024  # that a multiprocessor holds, at their use of registers
-    walk_rows: int = 128  # over which a walker's first search hardly shows
+    walk_rows: int = 96  # shorter, and the first search shows; longer, and the last blocks lag
     edge_walk_rows: int = 64  # through an index, where each row takes longer
     each_row_walk_rows: int = 32  # shorter, since it leaves no seams to join
     row_slices: int = 16  # threads that add up a row's columns, until each has 8 loads
