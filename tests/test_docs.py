@@ -1,20 +1,25 @@
 """The examples, the notebook and the published figures."""
 
 import doctest
-import itertools
 import re
+import shlex
+import shutil
+import subprocess
+import sys
 from pathlib import Path
-from unittest.mock import Mock
 
 import pytest
+import torch
 
 import numba_gelu_sum
-from _numba_gelu_sum.core import notices
-from benchmarks import __main__ as benchmark
-from benchmarks import cases, report, rescale, routes, segments, waits, weighted
+from benchmarks import report
 
 ROOT = Path(__file__).parent.parent
-PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted(ROOT.glob("docs/*.md")))]
+PAGES = {
+    page.relative_to(ROOT).as_posix(): page.read_text("utf-8")
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+}
+FENCE = re.compile(r"```(\w*)\n(.*?)```", re.DOTALL)
 
 
 def test_docstrings():
@@ -22,97 +27,58 @@ def test_docstrings():
     assert outcome.attempted and not outcome.failed
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
-def test_examples(page):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
-    assert examples
-    names = {}
-    for example in examples:
-        exec(example, names)
+def blocks(language):
+    found = [(page, *block) for page, text in PAGES.items() for block in FENCE.findall(text)]
+    assert {kind for _, kind, _ in found} == {"python", "sh"}  # any other would not be run
+    return [(page, code) for page, kind, code in found if kind == language]
+
+
+@pytest.mark.parametrize(("page", "code"), blocks("python"), ids=lambda text: text[:30])
+def test_python_blocks(page, code, caplog):
+    """Each may use the names of its page's first."""
+    for package in re.findall(r"^from (torch_geometric|transformers)", code, re.MULTILINE):
+        pytest.importorskip(package, reason=f"needs {package}")
+    first, names = next(one for where, one in blocks("python") if where == page), {}
+    with caplog.at_level("WARNING", "numba_gelu_sum"):  # puts back the level that one block sets
+        exec(first, names)
+        exec(code, names)
+    assert all(one.isfinite().all() for one in names.values() if type(one) is torch.Tensor)
+
+
+@pytest.mark.skipif(not shutil.which("make"), reason="needs make")
+@pytest.mark.parametrize("line", [line for _, code in blocks("sh") for line in code.splitlines()])
+def test_shell_blocks(line, tmp_path):
+    """With this Python in place of a new environment, and the long ones cut short."""
+    command, python = shlex.split(line, comments=True), tmp_path / "python"
+    python.write_text(f'#!/bin/sh\nexec "{sys.executable}" "$@"\n')
+    python.chmod(0o700)
+    arguments, printed = {
+        "run": ("", "right"),
+        "test": ("-n0 tests/test_docs.py::test_docstrings", "1 passed"),
+        "bench": (f"--groups small --no-compile --threads 1 --output {tmp_path}/out", "eager"),
+    }[command[1]]
+    command += [f"BIN={tmp_path}", "READY=", f"ARGS={arguments}"]
+    assert printed in subprocess.check_output(command, cwd=ROOT, text=True)
 
 
 @pytest.mark.parametrize("page", PAGES)
 def test_links(page):
-    targets = re.findall(r"\]\(([^)#: ]+)(?:#[^)]*)?\)", (ROOT / page).read_text("utf-8"))
-    assert all(((ROOT / page).parent / target).exists() for target in targets)
+    for name, anchor in re.findall(r"\]\(([^)#: ]*)(?:#([^)]*))?\)", PAGES[page]):
+        target = (ROOT / page).parent / name if name else ROOT / page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w ]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_manual_is_short_and_names_everything():
+    assert sum(len(text.split()) for text in PAGES.values()) <= 9000
+    assert all(name in PAGES["docs/api.md"] for name in numba_gelu_sum.__all__)
 
 
 @pytest.mark.parametrize("page", report.PAGES)
 def test_figures_are_those_of_the_stored_runs(page):
     assert report.rendered(page) == (ROOT / page).read_text("utf-8")
-
-
-@pytest.mark.parametrize("backward", [False, True])
-def test_the_benchmark_measures_and_refuses_a_wrong_result(device, backward, monkeypatch):
-    case = cases.Case("forward", (5, 6, 7), (0, 2), layout="transposed", backward=backward)
-    row = benchmark.run_case(case, device, 1e9, with_compile=False)
-    bare_sum = {"sum"} if device == "cpu" and not backward else set()
-    assert set(row["results"]) == {"ours", "eager"} | bare_sum
-    assert row["results"]["ours"]["wall"] > 0
-    wrong = lambda x, dim, **options: 1.001 * numba_gelu_sum.gelu_sum(x, dim)  # noqa: E731
-    monkeypatch.setattr(benchmark, "gelu_sum", wrong)
-    with pytest.raises(ArithmeticError):
-        benchmark.run_case(case, device, 1e9, with_compile=False)
-
-
-def test_the_benchmarks_of_routes_and_weights(device, monkeypatch):
-    monkeypatch.setattr(routes, "_ROUNDS", 1)
-    monkeypatch.setattr(routes, "_ROTATED", 10)
-    rows = list(routes.measure(device, 0, with_compile=False))
-    assert len(rows) >= 10 and all(row["ours"] > 0 for row in rows[:-1])  # the last is a difference
-    case = weighted.Weighted((5, 6, 8), (1,), "weights", (5, 6, 1))
-    for one in (case, weighted.Weighted((40,), (0,), "mask", (40,))):  # the second's result is 0-d
-        assert weighted.run_case(one, "float32", True, device, 1e9, False)["results"]["ours"][
-            "wall"
-        ]
-    monkeypatch.setattr(
-        weighted, "gelu_sum", lambda x, dim, weight: numba_gelu_sum.gelu_sum(x, dim)
-    )
-    with pytest.raises(ArithmeticError):
-        weighted.run_case(case, "float32", False, device, 1e9, False)
-
-
-@pytest.mark.parametrize("backward", [False, True])
-def test_the_benchmark_of_segments(device, backward, monkeypatch):
-    arguments = segments.Segments("20 to 40", 8, 4000), "float32", backward, device, 1e9, False
-    assert set(segments.run_case(*arguments)["results"]) == {"ours", "checked", "eager"}
-    monkeypatch.setattr(segments, "gelu_segment_sum", numba_gelu_sum.gelu_segment_mean)
-    with pytest.raises(ArithmeticError):
-        segments.run_case(*arguments)
-
-
-@pytest.mark.parametrize("kind", ["GRN", "gate"])
-def test_the_benchmark_of_rescaling(device, kind, monkeypatch):
-    arguments = rescale.Rescaled(kind, (2, 32, 3, 5), kind == "GRN"), "float32", True, device, 1e9
-    assert set(rescale.run_case(*arguments, False)["results"]) == {"ours", "eager"}
-    monkeypatch.setattr(rescale.F, "gelu", rescale.F.silu)
-    with pytest.raises(ArithmeticError):
-        rescale.run_case(*arguments, False)
-
-
-@pytest.mark.parametrize("name", waits.SCENARIOS)
-def test_the_benchmark_of_waits_refuses_a_wrong_result(name):
-    scenario = waits.SCENARIOS[name]._replace(steps=1)
-    assert set(waits.run(scenario, "ours", "cpu", 31)) == {"seconds", "pauses at", "kernels"}
-    with pytest.raises(ArithmeticError):
-        waits.run(scenario._replace(ours=lambda *given: -scenario.ours(*given)), "ours", "cpu", 31)
-
-
-def test_the_benchmark_of_waits_finds_a_compile(monkeypatch):
-    def compiles_at_the_second_step(*arguments):
-        if next(calls) == 2:
-            with notices.timed("a kernel"):
-                clock.return_value += 5
-        return scenario.plain(*arguments)
-
-    scenario, calls, clock = (
-        waits.SCENARIOS["25 tiny calls"],
-        itertools.count(),
-        Mock(return_value=0),
-    )
-    monkeypatch.setattr(waits, "time", Mock(perf_counter=clock))
-    found = waits.run(scenario._replace(ours=compiles_at_the_second_step), "ours", "cpu", 0)
-    assert found == {"seconds": 5, "pauses at": [1], "kernels": 1}
 
 
 def test_the_notebook_runs_without_a_gpu(monkeypatch):

@@ -1,4 +1,4 @@
-"""The library as its users have it: installed from a wheel, and used outside the checkout."""
+"""The library as its users have it: from a wheel or git, and used outside the checkout."""
 
 import os
 import shutil
@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 
 import pytest
+
+import numba_gelu_sum
 
 ROOT = Path(__file__).parent.parent
 TYPED = """
@@ -29,29 +31,53 @@ gelu_sum(x, approximate="tahn")  # type: ignore
 gelu_sum(x, weight=array)  # type: ignore
 GeluMean(approximate="tahn")  # type: ignore
 """
+INSTALL = "pip", "install", "--no-index", "--no-deps", "--no-build-isolation", "-t"
 
 
 @pytest.fixture(scope="module")
-def outside(tmp_path_factory):
-    """Runs `python -m ...` in an empty folder, with the library installed."""
-    source, site, folder = map(tmp_path_factory.mktemp, ("source", "site", "outside"))
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*"), dirs_exist_ok=True)
-    (folder / "typed.py").write_text(TYPED)
+def source(tmp_path_factory):
+    pytest.importorskip("setuptools", "77", reason="needs setuptools to build a wheel")
+    copy = tmp_path_factory.mktemp("source")
+    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*"), dirs_exist_ok=True)
+    return copy
+
+
+def in_folder(folder):
+    """Runs `python -m ...` there, where only its subfolder "site" can supply the library."""
 
     def run(*words):
-        environment = {**os.environ, "PYTHONPATH": str(site)}
+        environment = {**os.environ, "PYTHONPATH": str(folder / "site")}
         command = [sys.executable, "-m", *words]
         done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
         return done.stdout
 
-    pytest.importorskip("setuptools", "77", reason="needs setuptools to build a wheel")
-    run("pip", "install", "--no-index", "--no-deps", "--no-build-isolation", "-t", site, source)
     return run
 
 
-def test_the_main_job_runs(outside):
+@pytest.fixture(scope="module")
+def outside(source, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("outside")
+    (folder / "typed.py").write_text(TYPED)
+    run = in_folder(folder)
+    run("pip", "wheel", "--no-index", "--no-deps", "--no-build-isolation", source)
+    run(*INSTALL, "site", f"numba_gelu_sum-{numba_gelu_sum.__version__}-py3-none-any.whl")
+    return run
+
+
+def test_a_wheel_runs_the_main_job(outside):
     assert "right" in outside("numba_gelu_sum")
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+def test_a_git_url_runs_the_main_job(source, tmp_path):
+    shutil.copy(ROOT / ".gitignore", source)
+    git = ["git", "-c", "user.name=test", "-c", "user.email=", "-c", "commit.gpgsign=false"]
+    for words in (["init"], ["add", "."], ["commit", "-m", "All"]):
+        subprocess.run([*git, *words], cwd=source, check=True, capture_output=True)
+    run = in_folder(tmp_path)
+    run(*INSTALL, "site", f"git+{source.as_uri()}")
+    assert "right" in run("numba_gelu_sum")
 
 
 @pytest.mark.thorough

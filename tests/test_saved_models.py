@@ -2,8 +2,9 @@
 
 The files in saved/ are never rewritten. Those named pools_* are from commit 839b412, under PyTorch
 2.10: a weighted mean with a bias of 1, and a sum and a mean over segments. Those named grn_*
-hold a GeluGRN whose parameters are 1, under 2.13. The others are from 318414c, under 2.11: Linear
-(x + 1), GeluMean((0,), True, approximate="tanh") and GeluSum(1).
+hold a GeluGRN whose parameters are 1, under 2.13. Those named graph_* have the edges 0 -> 2, 1 -> 2
+and 1 -> 0, under 2.13. The others are from 318414c, under 2.11: Linear (x + 1),
+GeluMean((0,), True, approximate="tanh") and GeluSum(1).
 """
 
 import pickle
@@ -12,7 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 
-import numba_gelu_sum  # noqa: F401 (registers the operators)
+from numba_gelu_sum import gelu_scatter_sum
 
 SAVED = Path(__file__).parent / "saved"
 LOADERS = {
@@ -77,3 +78,12 @@ def test_a_saved_model_that_rescales(device, name, scale):
     x = torch.tensor([9.0, 12], device=device)[None, :, None].expand(1, 2, 3)
     result = LOADERS[name](SAVED / f"grn_{name}").to(device)(x)
     torch.testing.assert_close(result, (2 * x + 1) * scale)
+
+
+def test_saved_groupings_and_a_program_that_scatters(a):
+    sources, targets = (one.to(a.device) for one in torch.load(SAVED / "graph_groupings.pt"))
+    program = LOADERS["exported.pt2"](SAVED / "graph_exported.pt2")
+    x = a.requires_grad_()
+    for result in (gelu_scatter_sum(x, targets, source=sources), program(x, sources, targets)):
+        assert result.tolist() == [[11, 12, 13], [0, 0, 0], [19, 21, 23]]
+        assert torch.autograd.grad(result.sum(), x)[0].tolist() == [[1] * 3, [2] * 3]
