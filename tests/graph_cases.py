@@ -72,7 +72,7 @@ def errors(found, given, incoming=None, **options):
 
 def outcomes(function, given, trained=("x", "weight", "bias"), incoming=None):
     """function(given)'s result and gradients, and the incoming gradient."""
-    given = {name: one.detach() for name, one in given.items()}
+    given = {name: one.detach() if torch.is_tensor(one) else one for name, one in given.items()}
     names = [name for name in trained if name in given and given[name].is_floating_point()]
     leaves = [given[name].requires_grad_() for name in names]
     result = function(given)
