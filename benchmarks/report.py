@@ -61,7 +61,7 @@ def segments(gpu: Row) -> str:
     )
     return (
         f"Segment sums of 512 MiB in float32 take {ours:.0f} µs with `check=False` and "
-        f"{checked:.0f} with the default check,\nagainst {compiled:.0f} compiled.\n"
+        f"{checked:.0f} with the default check,\nagainst {compiled:,.0f} compiled.\n"
     )
 
 
