@@ -1,7 +1,6 @@
 """Reads the runs in benchmarks/results/."""
 
 import json
-from collections import ChainMap
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -11,15 +10,9 @@ _COMPILED = "compile", "autotune", "compile wide"
 
 
 def runs() -> tuple[Row, Row]:
-    return _joined("gpu"), _joined("cpu")
-
-
-def _joined(kind: str) -> Row:
-    """The main run of that kind, and whatever its supplements, `<kind>_*.json`, add."""
-    paths = sorted(Path(__file__).parent.glob(f"results/{kind}*.json"))
-    parts = [json.loads(path.read_text()) for path in paths]
-    cases = [row for part in parts for row in part.get("cases", [])]
-    return {**ChainMap(*parts), "cases": cases}
+    folder = Path(__file__).parent / "results"
+    gpu, cpu = (json.loads((folder / name).read_text()) for name in ("gpu.json", "cpu.json"))
+    return gpu, cpu
 
 
 def select(run: Row, *groups: str, **wanted: object) -> list[Row]:
