@@ -2,8 +2,10 @@
 
 The files in saved/ are never rewritten. Those named pools_* are from commit 839b412, under PyTorch
 2.10: a weighted mean with a bias of 1, and a sum and a mean over segments. Those named grn_*
-hold a GeluGRN whose parameters are 1, under 2.13. Those named graph_* have the edges 0 -> 2, 1 -> 2
-and 1 -> 0, under 2.13. The others are from 318414c, under 2.11: Linear (x + 1),
+and graph_* are from 91f86c0, under 2.13. The former hold a GeluGRN whose parameters are 1, or a
+fused model of transformers 5.27 beside an input and its unfused result. The latter have the edges
+0 -> 2, 1 -> 2 and 1 -> 0. integer_keepdim.pt is from 839b412: GeluSum(1, 1) and GeluMean(0, 0), as
+modules and as a torch.fx graph. The others are from 318414c, under 2.11: Linear (x + 1),
 GeluMean((0,), True, approximate="tanh") and GeluSum(1).
 """
 
@@ -73,8 +75,15 @@ def test_saved_backward_operators_with_weights_and_segments(a):
     ]
 
 
-@pytest.mark.parametrize(("name", "scale"), [("model.pt", 1), ("fx.pt", 22)])
-def test_a_saved_model_that_rescales(device, name, scale):
+def test_saved_modules_whose_keepdim_is_an_integer(a):
+    for model in LOADERS["model.pt"](SAVED / "integer_keepdim.pt"):
+        assert model(a).tolist() == [31.5]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("name", LOADERS)
+def test_a_saved_model_that_rescales(device, name):
+    scale = 22 if name == "fx.pt" else 1
     x = torch.tensor([9.0, 12], device=device)[None, :, None].expand(1, 2, 3)
     result = LOADERS[name](SAVED / f"grn_{name}").to(device)(x)
     torch.testing.assert_close(result, (2 * x + 1) * scale)
@@ -87,3 +96,29 @@ def test_saved_groupings_and_a_program_that_scatters(a):
     for result in (gelu_scatter_sum(x, targets, source=sources), program(x, sources, targets)):
         assert result.tolist() == [[11, 12, 13], [0, 0, 0], [19, 21, 23]]
         assert torch.autograd.grad(result.sum(), x)[0].tolist() == [[1] * 3, [2] * 3]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("name", ["fx.pt", "traced.pt"])
+def test_a_saved_graph_model_with_plain_indices_runs_and_trains(a, name):
+    edges = torch.tensor([[2, 2, 0], [0, 1, 1]], device=a.device)
+    result = LOADERS[name](SAVED / f"graph_{name}")(a.requires_grad_(), *edges)
+    assert result.tolist() == [[11, 12, 13], [0, 0, 0], [19, 21, 23]]
+    assert torch.autograd.grad(result.sum(), a)[0].tolist() == [[1] * 3, [2] * 3]
+
+
+def test_saved_backward_operators_of_a_graph(a):
+    program = LOADERS["exported.pt2"](SAVED / "graph_exported_backward.pt2")
+    edges = torch.tensor([[2, 2, 0], [0, 1, 1]], device=a.device)
+    alone, of_weight, of_x = program(a.new_ones(3, 3), a, *edges, a.new_ones(3, 1))
+    assert alone.tolist() == of_x.tolist() == [[1] * 3, [2] * 3]
+    assert of_weight.tolist() == [[27], [36], [36]]
+
+
+def test_a_saved_model_of_transformers_that_was_fused(device):
+    pytest.importorskip("transformers", reason="needs transformers")
+    model, image, unfused = LOADERS["model.pt"](SAVED / "grn_transformers.pt")
+    result = model.to(device).double()(image.to(device).double()).last_hidden_state
+    torch.testing.assert_close(result.float().cpu(), unfused, rtol=1e-4, atol=1e-4)
+    result.sum().backward()
+    assert model.get_parameter("encoder.stages.0.layers.0.grn.weight").grad.any()
