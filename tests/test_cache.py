@@ -1,11 +1,14 @@
 """The disk cache never serves wrong code, and its faults never reach the caller."""
 
+import _thread
 import errno
 import hashlib
 import os
+import queue
 import signal
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,7 +17,7 @@ import pytest
 from cases import cpu_variant
 from conftest import ROOT
 
-from _numba_gelu_sum.core import disk_cache, fingerprints
+from _numba_gelu_sum.core import disk_cache, fingerprints, process
 from _numba_gelu_sum.cpu import compiler, processor
 
 CALL = """
@@ -125,10 +128,10 @@ def builder(folder):
     """Another process, in the middle of building "key"."""
     script = "from _numba_gelu_sum.core.disk_cache import fetch; fetch('key', lambda: input('.'))"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", script], cwd=ROOT, **pipes) as process:
-        assert process.stdout.read(1) == b"."
-        yield process
-        process.kill()
+    with subprocess.Popen([sys.executable, "-c", script], cwd=ROOT, **pipes) as other:
+        assert other.stdout.read(1) == b"."
+        yield other
+        other.kill()
 
 
 def test_a_builder_that_dies_blocks_nobody(builder, folder, monkeypatch):
@@ -146,6 +149,37 @@ def test_a_builder_that_is_suspended_is_not_awaited_for_ever(builder, monkeypatc
     builder.send_signal(signal.SIGSTOP)
     monkeypatch.setattr(disk_cache, "_PATIENCE", 0.2)
     assert disk_cache.fetch("key", lambda: b"ours") == b"ours"
+
+
+def test_ctrl_c_ends_the_wait_and_leaves_the_lock(builder, folder, monkeypatch):
+    monkeypatch.setattr(disk_cache, "_PATIENCE", 20)
+    threading.Timer(0.2, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
+    handler, built = signal.signal(signal.SIGINT, signal.default_int_handler), []
+    try:
+        with pytest.raises(KeyboardInterrupt), process.undisturbed(), process.undisturbed():
+            disk_cache.fetch("key", lambda: built.append(1) or b"ours")
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert not built and [path.suffix for path in folder.iterdir()] == [".lock"]
+
+
+def test_a_thread_like_autograds_does_not_wait(builder, monkeypatch):
+    monkeypatch.setattr(disk_cache, "_PATIENCE", 3600)
+    fetched = queue.SimpleQueue()
+    _thread.start_new_thread(lambda: fetched.put(disk_cache.fetch("key", lambda: b"ours")), ())
+    assert fetched.get(timeout=60) == b"ours"
+
+
+@pytest.mark.parametrize("name", ["NUMBA_GELU_SUM_CACHE_DIR", "NUMBA_CACHE_DIR", "XDG_CACHE_HOME"])
+def test_a_tilde_is_the_home_folder(monkeypatch, tmp_path, name):
+    for variable in ("NUMBA_GELU_SUM_CACHE_DIR", "NUMBA_CACHE_DIR"):
+        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv(name, "~/k")
+    monkeypatch.chdir(tmp_path)
+    disk_cache.fetch("key", lambda: b"code")
+    (entry,) = tmp_path.rglob("gelu-sum-*")
+    assert entry.is_relative_to(tmp_path / "home" / "k")
 
 
 def test_a_build_that_fails_leaves_nothing_behind(folder):

@@ -10,8 +10,9 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import IO
 
-from . import fingerprints, notices
+from . import fingerprints, notices, process
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _PATIENCE = 30  # seconds for another process's compile, after which it may have been suspended
@@ -42,9 +43,9 @@ def fetch(key: object, build: Callable[[], bytes], label: str = "a kernel") -> b
 
 def _folder() -> Path:
     if chosen := os.environ.get("NUMBA_GELU_SUM_CACHE_DIR"):
-        return Path(chosen)
+        return Path(os.path.expanduser(chosen))
     base = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME")
-    return Path(base or os.path.expanduser("~/.cache"), "numba_gelu_sum")
+    return Path(os.path.expanduser(base or "~/.cache"), "numba_gelu_sum")
 
 
 def _checksum(name: str, code: bytes) -> bytes:
@@ -77,19 +78,28 @@ def _taking_turns(path: Path) -> Iterator[None]:
 
     The filelock package will not do: its hook for forks can deadlock with that of `process`.
     """
-    lock, deadline = path.with_suffix(".lock"), time.monotonic() + _PATIENCE
+    lock = path.with_suffix(".lock")
+    deadline = time.monotonic() + (0 if process.holds_up_ctrl_c() else _PATIENCE)
     with contextlib.ExitStack() as afterwards:
-        with contextlib.suppress(ImportError, OSError):  # Windows; a folder that takes no locks
-            import fcntl
-
+        file = None
+        with contextlib.suppress(OSError):  # a folder that cannot be written
             file = afterwards.enter_context(lock.open("ab"))
-            afterwards.callback(_remove, lock)
-            while time.monotonic() < deadline:
-                with contextlib.suppress(BlockingIOError):
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
-                time.sleep(0.02)
+        while file and _is_held_elsewhere(file) and time.monotonic() < deadline:
+            process.deliver_signals()  # nothing is half done yet, so Ctrl-C need not wait
+            time.sleep(0.02)
+        afterwards.callback(_remove, lock)
         yield
+
+
+def _is_held_elsewhere(lock: IO[bytes]) -> bool:
+    """If not, this process now holds it."""
+    try:
+        import fcntl
+
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (ImportError, OSError) as error:  # Windows and some file systems have no such locks
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def _remove(path: Path) -> None:

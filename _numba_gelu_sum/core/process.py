@@ -15,32 +15,57 @@ from typing import Any
 _FORKED_WITHOUT_EXEC = 0x40  # among Linux's flags for a process
 _SIGACTION_BYTES = 512  # more than any system's `struct sigaction`
 _lock = threading.RLock()
+_postponed: dict[int, tuple[Any, ...]] = {}  # for each signal that arrived, the call of its handler
 
 
 @contextlib.contextmanager
 def undisturbed() -> Iterator[None]:
     """For imports and compiles, which cannot resume: forks, other threads and Ctrl-C all wait."""
-    arrived: dict[int, tuple[Any, ...]] = {}
-
-    def postpone(handler: Any, number: int, frame: Any) -> None:
-        arrived[number] = handler, number, frame
-
-    def deliver() -> None:
-        with contextlib.ExitStack() as calls:  # each is made, even if another raises
-            for call in arrived.values():
-                calls.callback(*call)
-
     with _lock, contextlib.ExitStack() as afterwards:
-        afterwards.callback(deliver)
-        with contextlib.suppress(ValueError):  # not the main thread, where alone handlers run
-            for number in signal.valid_signals():
-                if callable(handler := signal.getsignal(number)):
-                    _set_handler(number, functools.partial(postpone, handler))
-                    afterwards.callback(_set_handler, number, handler)
+        handlers = _handlers() if _is_main_thread() else {}  # only there do they run
+        if handlers:
+            afterwards.callback(deliver_signals)
+        with contextlib.suppress(ValueError):  # an embedded Python may have another main thread
+            for number, handler in handlers.items():
+                _set_handler(number, functools.partial(_postpone, handler))
+                afterwards.callback(_set_handler, number, handler)
         if gc.isenabled():  # a compile makes so many objects that it would search the whole heap
             gc.disable()
             afterwards.callback(gc.enable)
         yield
+
+
+def deliver_signals() -> None:
+    """Run the handlers that `undisturbed` has postponed. They may raise."""
+    with contextlib.ExitStack() as calls:  # each is made, even if another raises
+        while _postponed and _is_main_thread():
+            calls.callback(*_postponed.popitem()[1])
+
+
+def holds_up_ctrl_c() -> bool:
+    """Whether this thread is one that Python did not start, such as autograd's for a GPU.
+
+    The main thread then waits for it in native code, where it cannot handle a signal.
+    """
+    return threading.current_thread().name.startswith("Dummy-")
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _handlers() -> dict[int, Any]:
+    """Those written in Python, and not yet postponed."""
+    found = {number: signal.getsignal(number) for number in signal.valid_signals()}
+    return {
+        number: handler
+        for number, handler in found.items()
+        if callable(handler) and getattr(handler, "func", None) is not _postpone
+    }
+
+
+def _postpone(handler: Any, number: int, frame: Any) -> None:
+    _postponed[number] = handler, number, frame
 
 
 def _set_handler(number: int, handler: Any) -> None:
