@@ -31,9 +31,9 @@ from _numba_gelu_sum.frontend.operations.reductions import reduce as _reduce
 from _numba_gelu_sum.frontend.operations.scatters import reduce as _reduce_edges
 from _numba_gelu_sum.frontend.operations.segments import reduce as _reduce_segments
 from _numba_gelu_sum.frontend.plain_input import check_plain_input
-from _numba_gelu_sum.frontend.torch_internals import never_traced
+from _numba_gelu_sum.frontend.torch_internals import is_loading_a_graph, never_traced
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "GeluGRN",
     "GeluMean",
@@ -145,8 +145,7 @@ def gelu_sum(
     """
     if (type(x) is not Tensor or weight is not None or bias is not None) and _fx(x, weight, bias):
         options = {"approximate": approximate, "dtype": dtype, "out": out}
-        options |= {"weight": weight, "bias": bias}
-        return handle_torch_function(gelu_sum, _fx(x, weight, bias), x, dim, keepdim, **options)
+        return _record_in_fx(gelu_sum, x, dim, keepdim, weight=weight, bias=bias, **options)
     return _reduce(x, 1, dim, keepdim, approximate, nan, dtype, out, weight, bias)
 
 
@@ -171,9 +170,8 @@ def gelu_mean(
     tensor([ 9., 12.])
     """
     if (type(x) is not Tensor or weight is not None or bias is not None) and _fx(x, weight, bias):
-        options = {"approximate": approximate, "dtype": dtype, "out": out}
-        options |= {"weight": weight, "bias": bias, "empty": empty}
-        return handle_torch_function(gelu_mean, _fx(x, weight, bias), x, dim, keepdim, **options)
+        options = {"approximate": approximate, "dtype": dtype, "out": out, "empty": empty}
+        return _record_in_fx(gelu_mean, x, dim, keepdim, weight=weight, bias=bias, **options)
     empty = empty if empty is nan else _arguments.checked_empty(empty)
     return _reduce(x, None, dim, keepdim, approximate, empty, dtype, out, weight, bias)
 
@@ -192,10 +190,11 @@ def gelu_segment_sum(
 
     Args:
         x: As for `gelu_sum`, with at least one axis.
-        offsets: 1-D int32 or int64, of x's kind and device, never falling, within 0..len(x).
+        offsets: 1-D int32 or int64, of x's kind and device, rising from 0 to len(x).
         approximate, dtype, weight, bias: As for `gelu_sum`.
         check: Whether bad offsets raise an error, for which a call on a GPU must wait. Without
-            it they give unspecified values.
+            it, rows before the first offset or from the last are left out, and offsets that fall
+            or lie outside x give unspecified values.
 
     >>> gelu_segment_sum(torch.tensor([8.0, 9.0, 10.0]), torch.tensor([0, 2, 2, 3]))
     tensor([17.,  0., 10.])
@@ -230,7 +229,7 @@ def gelu_segment_mean(
     return _reduce_segments(arrays, weight, bias, True, approximate, check, empty, dtype)
 
 
-def group(index: Tensor, size: int) -> Grouping:
+def group(index: Tensor, size: int | Tensor) -> Grouping:
     """Check and sort one end of a graph's edges, once for all layers and steps.
 
     Args:
@@ -248,7 +247,7 @@ def group(index: Tensor, size: int) -> Grouping:
 def gelu_scatter_sum(
     x: Tensor,
     index: Tensor | Grouping,
-    size: int | None = None,
+    size: int | Tensor | None = None,
     *,
     source: Tensor | Grouping | None = None,
     weight: Tensor | None = None,
@@ -280,7 +279,7 @@ def gelu_scatter_sum(
 def gelu_scatter_mean(
     x: Tensor,
     index: Tensor | Grouping,
-    size: int | None = None,
+    size: int | Tensor | None = None,
     *,
     source: Tensor | Grouping | None = None,
     weight: Tensor | None = None,
@@ -335,6 +334,13 @@ def _fx(*arrays: Any) -> list[Proxy]:
     return [array for array in arrays if isinstance(array, Proxy)]
 
 
+def _record_in_fx(function: Any, x: Any, dim: _Dim, keepdim: bool, **options: Any) -> Any:
+    proxies = _fx(x, options["weight"], options["bias"])
+    if isinstance(keepdim, int) and is_loading_a_graph(proxies[0]):  # it may hold a 0 or a 1
+        keepdim = bool(keepdim)
+    return handle_torch_function(function, proxies, x, dim, keepdim, **options)
+
+
 class _GeluReduction(torch.nn.Module):
     def __init__(self, dim: _Dim = 0, keepdim: bool = False, *, approximate: str = "none") -> None:
         super().__init__()
@@ -342,6 +348,9 @@ class _GeluReduction(torch.nn.Module):
         self.dim = None if dim is None else axes if isinstance(dim, Sequence) else axes[0]
         self.keepdim = _arguments.checked_keepdim(keepdim)
         self.approximate = _arguments.checked_form(approximate)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"keepdim": bool(state["keepdim"])})  # it may be a 0 or a 1
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}, keepdim={self.keepdim}, approximate={self.approximate!r}"

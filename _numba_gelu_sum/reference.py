@@ -200,7 +200,7 @@ def _operands(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> tuple[Te
     z = x.detach().double()
     size, w = z.abs(), z.new_ones(()) if weight is None else weight.detach().double()
     if bias is not None:
-        b = bias.detach().to(torch.promote_types(x.dtype, torch.float32)).double()
+        b = bias.detach().double()
         z, size = z + b, size + b.abs()
     return z, size.nan_to_num(0, 0), w
 

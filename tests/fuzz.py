@@ -1,5 +1,6 @@
 """Random calls of the public functions, checked against float64 and repeated for equal bits.
 
+The repeats take other routes, and one case in eight is a traced or exported program instead.
 A case follows from its seed alone, and a failure prints the command that replays it.
 """
 
@@ -17,6 +18,8 @@ from concurrent.futures import ProcessPoolExecutor
 import graph_cases
 import rescale_cases
 import torch
+from fuzz_programs import Program
+from routes import DIRECT, Routes
 
 from _numba_gelu_sum import reference
 from numba_gelu_sum import gelu_mean, gelu_sum
@@ -93,7 +96,8 @@ class Case:
         segments = round(min(2 * rows + 2, 3000) ** draw.random())
         cuts = rows * torch.rand(segments + 1, device=self.device) ** draw.choice([1, 6])
         offsets = cuts.double().sort().values.round().clamp(max=rows)
-        if draw.random() < 0.7:
+        self.checked = draw.random() < 0.7
+        if self.checked:
             offsets[0], offsets[-1] = 0, rows
         self.inputs["offsets"] = self.laid_out(offsets, draw.choice([torch.int64, torch.int32]))
         return rows
@@ -137,7 +141,7 @@ class Case:
             own = [1 if d in self.dim else self.draw.choice([n, n, 1]) for d, n in enumerate(shape)]
             self.inputs[name] = self.laid_out(self.normal(own), dtype)
 
-    def rescale(self, incoming):
+    def rescale(self, incoming, routes):
         x, scale, shift = map(self.inputs.get, ("x", "scale", "shift"))
         if incoming is None:
             alike = self.draw.random() < 0.7
@@ -145,25 +149,30 @@ class Case:
                 torch.randn_like(x) if alike else self.laid_out(self.normal(x.shape), x.dtype)
             )
         how = self.statistic, self.options["approximate"]
-        found = rescale_cases.observed(x, self.dim, scale, shift, incoming, *how)
+        found = rescale_cases.observed(x, self.dim, scale, shift, incoming, *how, routes)
         self.errors = functools.cache(lambda: reference.rescale_errors(x, self.dim, found, *how))
         given = "scale", "shift", "of result", "of statistic"
         return incoming, {name: one.detach() for name, one in found.items() if name not in given}
 
-    def call(self, incoming=None):
+    def call(self, incoming=None, routes=DIRECT):
         """The result, the incoming gradient, and the gradient of each input that is trained."""
         if self.rescales:
-            return self.rescale(incoming)
+            return self.rescale(incoming, routes)
         given, options = self.inputs, self.options | {"dtype": self.result_dtype}
-        if self.on_edges():
-            result = graph_cases.call(given, self.size, self.mean, self.grouped, **options)
-        else:
+        if "offsets" in given:
+            options["check"] = self.checked
+
+        def forward():
+            if self.on_edges():
+                return graph_cases.call(given, self.size, self.mean, self.grouped, **options)
             function = gelu_mean if self.mean else gelu_sum
-            result = function(dim=self.dim, keepdim=self.keepdim, **given, **options)
+            return function(dim=self.dim, keepdim=self.keepdim, **given, **options)
+
+        result = routes.forward(forward)
         if incoming is None:
             incoming = self.laid_out(self.normal(result.shape), result.dtype)
         trained = {name: tensor for name, tensor in given.items() if tensor.requires_grad}
-        gradients = torch.autograd.grad(result, [*trained.values()], incoming)
+        gradients = routes.backward(result, [*trained.values()], incoming)
         found = {"result": result.detach(), **dict(zip(trained, gradients, strict=True))}
         how = self.options | {"mean": self.mean}
         self.errors = functools.cache(lambda: graph_cases.errors(found, given, incoming, **how))
@@ -204,10 +213,11 @@ class Case:
             for other_threads in (1, self.draw.choice([3, 4, 7])):
                 torch.set_num_threads(other_threads if self.device == "cpu" else threads)
                 self.normal(1 << 20 if self.device == "cuda" else 1).erf_()  # stirs the registers
-                for name, again in self.call(incoming)[1].items():
+                routes = Routes.drawn(self.draw)
+                for name, again in self.call(incoming, routes)[1].items():
                     same = (again == outcomes[name]) & (again.signbit() == outcomes[name].signbit())
                     same |= again.isnan() & outcomes[name].isnan()
-                    assert same.all(), f"{name}: {(~same).sum()} elements changed their bits"
+                    assert same.all(), f"{name}: {(~same).sum()} changed their bits by {routes}"
         finally:
             torch.set_num_threads(threads)
 
@@ -222,7 +232,7 @@ class Case:
 
 def failure(seed, device, quick):
     """What went wrong and how to replay it, or None."""
-    case = Case(seed, device, quick)
+    case = (Program if seed % 8 == 7 else Case)(seed, device, quick)
     try:
         case.check()
     except Exception:

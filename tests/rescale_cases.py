@@ -2,20 +2,22 @@
 
 import torch
 import torch.nn.functional as F
+from routes import DIRECT
 
 from _numba_gelu_sum import reference
 from numba_gelu_sum import GeluGRN, gelu_rescale
 
 
-def observed(x, dim, scale, shift, outer, statistic, approximate="none"):
+def observed(x, dim, scale, shift, outer, statistic, approximate="none", routes=DIRECT):
     """All that each pass takes and gives, by the names in `reference.rescale_errors`."""
     found = {"scale": scale} | ({} if shift is None else {"shift": shift})
 
     def function(s):
-        found["statistic"] = s
+        found.setdefault("statistic", s)  # a checkpoint calls this again
         return scale, shift
 
-    y = gelu_rescale(x, dim, function, statistic=statistic, approximate=approximate)
+    options = {"statistic": statistic, "approximate": approximate}
+    y = routes.forward(lambda: gelu_rescale(x, dim, function, **options))
     s, inputs = found["statistic"], {"x": x, "scale": scale, "shift": shift}
     trained = {name: one for name, one in inputs.items() if one is not None and one.requires_grad}
     found |= {"result": y, "of result": outer}
@@ -23,7 +25,7 @@ def observed(x, dim, scale, shift, outer, statistic, approximate="none"):
     if s.requires_grad:  # any gradient of the statistic, but the same each time
         found["of statistic"] = torch.arange(s.numel(), device=s.device).cos().to(s).view(s.shape)
         outputs, incoming = [y, s], [outer, found["of statistic"]]
-    gradients = torch.autograd.grad(outputs, [*trained.values()], incoming)
+    gradients = routes.backward(outputs, [*trained.values()], incoming)
     return found | {f"of {name}": one for name, one in zip(trained, gradients, strict=True)}
 
 

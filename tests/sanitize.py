@@ -57,7 +57,8 @@ def rescaled(case, dtype, large):
 def segments(width, dtype):
     for lengths in LENGTHS.values():
         x = torch.randn(sum(lengths) + 9, width, dtype=dtype, device="cuda")
-        assert_right_with_gradient(x, offsets_of(lengths, "cuda", start=4), mean=True)
+        assert_right_with_gradient(x[9:], offsets_of(lengths, "cuda"))
+        assert_right_with_gradient(x, offsets_of(lengths, "cuda", start=4), mean=True, check=False)
 
 
 def wild_segments(width, dtype):
@@ -78,7 +79,7 @@ def scatters(kind, columns, dtype, mean):
 def weighted_segments(kind, columns, dtype, mean):
     given = graph_cases.graph(kind, 2500, columns, "cuda", dtype, gathered=False)
     given["offsets"], _ = offsets_of(LENGTHS["mixed"], "cuda", start=4), given.pop("index")
-    graph_cases.assert_right(given, mean=mean)
+    graph_cases.assert_right(given, mean=mean, check=False)
     given["offsets"] = wild_offsets(2500, 40, "cuda")
     graph_cases.outcomes(lambda given: graph_cases.call(given, mean=mean, check=False), given)
 

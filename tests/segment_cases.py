@@ -69,9 +69,9 @@ def assert_right_gradient(gradient, x, offsets, incoming, **options):
     assert reference.segment_gradient_error(gradient, x, offsets, incoming, **options) <= 1
 
 
-def assert_right_with_gradient(x, offsets, mean=False, **options):
+def assert_right_with_gradient(x, offsets, mean=False, check=True, **options):
     result = (gelu_segment_mean if mean else gelu_segment_sum)(
-        x.requires_grad_(), offsets, **options
+        x.requires_grad_(), offsets, check=check, **options
     )
     incoming = torch.randn_like(result)
     (gradient,) = torch.autograd.grad(result, x, incoming)

@@ -10,6 +10,7 @@ from cases import assert_right, gpu_plan
 
 from _numba_gelu_sum.cpu import plan, runtime
 from _numba_gelu_sum.frontend import backends, plans
+from _numba_gelu_sum.frontend.threads import parallel_for
 from numba_gelu_sum import gelu_mean, gelu_sum
 
 MODEL_SHAPES = [
@@ -94,7 +95,7 @@ def test_only_a_large_input_goes_to_pytorchs_threads_and_works_without(monkeypat
         calls.append(arguments)
         return parallel_for(*arguments)
 
-    calls, parallel_for = [], backends._parallel_for()
+    calls = []
     for team in (counting, None):
         monkeypatch.setattr(backends, "backend", lambda device, team=team: runtime.Cpu(team))
         for shape in ((4, 14, 40), (4, 140, 400)):

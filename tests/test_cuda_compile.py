@@ -99,7 +99,7 @@ def test_other_result_dtypes_are_stored_in_the_widest_pieces(source, target):
     outputs = 16 // getattr(torch, source).itemsize  # of a thread, which stores them together
     stores = re.findall(r"st\.global(?:\.v(\d))?\.b(\d+)", compiled(planned, (9, 0)))
     widths = [int(count or 1) * int(bits) // 8 for count, bits in stores]
-    size, sum_size = getattr(torch, target).itemsize, 8 if source == "float64" else 4
+    size, sum_size = getattr(torch, target).itemsize, 8 if "float64" in (source, target) else 4
     widest = min(16, outputs * size)
     # One at a time where they are not aligned, and the same for the sums of a first pass.
     assert set(widths) == {widest, size, 16, sum_size}

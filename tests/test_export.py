@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from cases import OPS, thorough
+from programs import Calls
 from segment_cases import offsets_of
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -35,8 +36,8 @@ class Pools(nn.Module):
             self.sum(tokens, weight=self.bias),
             gelu_mean(tokens, 1, weight=mask[..., None], bias=self.bias),
             gelu_mean(tokens, (0, 1), bias=self.bias),
-            gelu_segment_sum(tokens, offsets),
-            gelu_segment_mean(tokens, offsets.int(), empty=-1),
+            gelu_segment_sum(tokens, offsets, check=False),
+            gelu_segment_mean(tokens[1:-1], offsets.int() - 1, empty=-1),
             gelu_mean(tokens, 1, weight=mask[:, :1, None] ^ (tokens[:, :1] > 0), empty=-2),
         )
 
@@ -60,7 +61,7 @@ def runtime():
 @pytest.mark.parametrize("dynamo", [True, False])
 def test_onnx_runtime_gives_the_same_at_other_sizes(runtime, dynamo, tmp_path):
     model, names, path = Pools().eval(), ["image", "tokens", "mask", "offsets"], tmp_path / "m.onnx"
-    example = inputs(6, 4, [2, 0, 3])
+    example = inputs(7, 4, [2, 0, 3])
     model(*example)  # a remembered plan must not hide the call
     sizes = (
         {"dynamic_shapes": DYNAMIC}
@@ -84,7 +85,7 @@ def lowered(model, example, **options):
 
 def test_a_lowered_program_runs_in_a_process_without_the_library(python, tmp_path):
     model, other = Pools(), inputs(9, 7, [0, 1, 4, 0, 2])
-    program = lowered(model, inputs(6, 4, [2, 0, 3]), dynamic_shapes=DYNAMIC)
+    program = lowered(model, inputs(7, 4, [2, 0, 3]), dynamic_shapes=DYNAMIC)
     torch.export.save(program, tmp_path / "program.pt2")
     torch.save((other, model(*other)), tmp_path / "data.pt")
     script = f"""
@@ -122,22 +123,13 @@ def test_every_operator_is_lowered():
 
 @pytest.mark.thorough
 def test_aot_inductor(tmp_path):
-    model, example = Pools(), inputs(6, 4, [2, 0, 3])
+    model, example = Pools(), inputs(7, 4, [2, 0, 3])
     path = torch._inductor.aoti_compile_and_package(
         lowered(model, example), package_path=str(tmp_path / "program.pt2")
     )
     torch.testing.assert_close(
         [*torch._inductor.aoti_load_package(path)(*example)], [*model(*example)]
     )
-
-
-class Calls(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *given):
-        return self.function(*given)
 
 
 @pytest.fixture
@@ -208,8 +200,8 @@ def test_sizes_that_depend_on_data(route):
             gelu_mean(rows, 0, weight=weight[keep], bias=bias),
             gelu_mean(rows, (0, 1), True, weight=weight[0]),
             gelu_mean(rows, 0, bias=bias[0]),
-            gelu_segment_sum(x, ends),
-            gelu_segment_mean(rows, torch.arange(2), empty=0),
+            gelu_segment_sum(x, ends, check=False),
+            gelu_segment_mean(rows, torch.arange(2), empty=0, check=False),
         )
 
     x, weight, bias = (torch.rand(s, requires_grad=True) for s in ((5, 3, 2), (5, 3, 1), (1, 1, 2)))
@@ -237,7 +229,7 @@ def with_every_kind_of_empty(x, offsets):
 
 
 def test_an_exported_program_holds_no_number_that_json_lacks():
-    example = torch.arange(8.0, 12), offsets_of([2, 0])
+    example = torch.arange(8.0, 12), offsets_of([4, 0])
     program = torch.export.export(Calls(with_every_kind_of_empty), example)
     ours = [node for node in program.graph.nodes if "numba_gelu_sum" in str(node.target)]
     assert len(ours) == 4
@@ -246,9 +238,9 @@ def test_an_exported_program_holds_no_number_that_json_lacks():
 
 @pytest.mark.thorough
 def test_aot_inductor_with_our_operators(tmp_path):
-    example = torch.arange(8.0, 12), offsets_of([2, 0])
+    example = torch.arange(8.0, 12), offsets_of([4, 0])
     program = torch.export.export(Calls(with_every_kind_of_empty), example)
     path = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "p.pt2"))
     got = torch._inductor.aoti_load_package(path)(*example)
-    wanted = [[8.5, math.nan], [8.5, -math.inf], [math.inf, math.inf, 10, 11], [9.0, 10, 11, 12]]
+    wanted = [[9.5, math.nan], [9.5, -math.inf], [math.inf, math.inf, 10, 11], [9.0, 10, 11, 12]]
     torch.testing.assert_close([*got], [*map(torch.tensor, wanted)], equal_nan=True)

@@ -3,7 +3,6 @@
 import compileall
 import math
 import shutil
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -40,18 +39,18 @@ def test_the_profiler_sees_every_call(a):
     assert {name: counts.get(f"numba_gelu_sum::gelu_{name}") for name in wanted} == wanted
 
 
-def test_an_axis_in_the_place_of_keepdim_is_warned_of_each_time():
+@pytest.mark.parametrize("axis", [0, 1, 3, np.int64(1)], ids=repr)
+def test_an_axis_in_the_place_of_keepdim_is_refused(axis):
     x = torch.randn(2, 3, 4, 5)
+    assert [gelu_sum(x, 2, flag).dim() for flag in (False, True, np.True_)] == [3, 4, 4]
     for call in [
-        lambda: GeluMean(2, 3)(x),
-        lambda: gelu_mean(x, 2, 3),
-        lambda: torch.from_numpy(gelu_mean(x.numpy(), 2, 3)),
-    ] * 2:
-        with pytest.warns(UserWarning, match=r"tuple, such as \(2, 3\)") as seen:
-            assert torch.equal(call(), gelu_mean(x, 2, True))
-        assert [warning.filename for warning in seen] == [__file__]
-    with warnings.catch_warnings(action="error"):
-        assert [GeluMean(2, flag)(x).dim() for flag in (0, 1, np.True_)] == [3, 4, 4]
+        lambda: GeluMean(2, axis),
+        lambda: gelu_sum(x, 2, axis),
+        lambda: gelu_mean(x.numpy(), 2, axis),
+        lambda: torch.fx.symbolic_trace(lambda x: gelu_sum(x, 2, int(axis)))(x),
+    ]:
+        with pytest.raises(TypeError, match=r"keepdim must be a bool.*tuple"):
+            call()
 
 
 @pytest.mark.parametrize("requires_grad", [False, True])
@@ -71,7 +70,7 @@ def test_an_inference_tensor_outside_inference_mode(device, requires_grad):
         result = gelu_sum(x, weight=weight)
         (gradient,) = torch.autograd.grad(result, weight, result)
         assert_right_gradient(gradient, x, result, weight=weight, of="weight")
-        (gradient,) = torch.autograd.grad(gelu_segment_sum(weight, offsets), weight)
+        (gradient,) = torch.autograd.grad(gelu_segment_sum(weight[:4], offsets), weight)
         torch.testing.assert_close(gradient[:4], reference.slope(weight[:4]).float())
 
 

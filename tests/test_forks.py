@@ -137,3 +137,40 @@ def test_a_fork_in_the_middle_of_another_threads_build(python, tmp_path):
         in_a_child(lambda: (fetch("key", bytes) + fetch("other", lambda: b" own")).decode())
     """
     assert python(IN_A_CHILD + script, NUMBA_GELU_SUM_CACHE_DIR=str(tmp_path)) == "parent's own"
+
+
+@pytest.mark.parametrize("parent_imports_it", [True, False])
+def test_a_scatter_with_plain_indices(python, parent_imports_it):
+    script = f"""
+        import torch
+
+        def work():
+            from numba_gelu_sum import gelu_scatter_sum
+            result = gelu_scatter_sum(x, index, 50_000, source=index)
+            return torch.autograd.grad(result, x, x.detach())[0][0].item(), torch.get_num_threads()
+
+        torch.set_num_threads(2)
+        x, index = torch.full((50_000, 1), 8.0).abs().requires_grad_(), torch.randperm(50_000)
+        if {parent_imports_it}:
+            work()
+        in_a_child(work)
+    """
+    assert python(IN_A_CHILD + script) == "(8.0, 2)"
+
+
+def test_pytorch_keeps_its_threads_on_both_sides_of_a_fork(python):
+    script = """
+        import numpy as np, torch
+        from numba_gelu_sum import GeluGRN, gelu_sum
+
+        def work():
+            dead = GeluGRN(512)(torch.zeros(128, 2, 512)).sum().item()
+            return dead, torch.ones(1 << 20).abs().sum().item(), torch.get_num_threads()
+
+        torch.set_num_threads(2)
+        gelu_sum(np.ones((512, 8192), "f4"))
+        in_a_child(work)
+        print(work(), flush=True)
+        in_a_child(lambda: (work(), in_a_child(work))[0])
+    """
+    assert python(IN_A_CHILD + script).splitlines() == ["(0.0, 1048576.0, 2)"] * 4

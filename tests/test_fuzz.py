@@ -27,7 +27,7 @@ def test_a_fault_is_reported_with_the_way_to_replay_it(monkeypatch, factors, com
         return numba_gelu_sum.gelu_sum(*args, **options) * next(turns)
 
     turns = itertools.cycle(factors)
-    seed = next(seed for seed in range(80) if is_plain_sum(fuzz.Case(seed, "cpu", True)))
+    seed = next(seed for seed in range(0, 160, 2) if is_plain_sum(fuzz.Case(seed, "cpu", True)))
     monkeypatch.setattr(fuzz, "gelu_sum", faulty)
     report = fuzz.failure(seed, "cpu", quick=True)
     assert complaint in report and f"--seed {seed} --cases 1 --quick" in report

@@ -2,6 +2,7 @@
 
 import contextlib
 
+import numpy as np
 import pytest
 import torch
 from cases import OPS, assert_right, forget_tangents
@@ -140,10 +141,10 @@ def test_the_cache_evicts_gradually_and_keeps_what_is_in_use(monkeypatch, planne
 
 
 PATTERNS = {
-    "segment counts": lambda x, n: gelu_segment_mean(x, torch.arange(n + 2)),
+    "segment counts": lambda x, n: gelu_segment_mean(x, torch.arange(n + 2), check=False),
     "strides": lambda x, n: gelu_sum(x.as_strided((4, 8), (n, 1), n % 4)),
     "a weight's strides": lambda x, n: gelu_sum(x[:4], weight=x.as_strided((4, 1), (n, 1))),
-    "arrays": lambda x, n: gelu_segment_mean(x.numpy(), torch.arange(n + 2).numpy()),
+    "arrays": lambda x, n: gelu_segment_mean(x.numpy(), np.arange(n + 2), check=False),
     "a NaN of its own": lambda x, n: gelu_mean(x[: n + 1], empty=float("nan")),
     "an operator's NaN": lambda x, n: OPS.gelu_segment_reduce(
         x, torch.arange(n + 2), True, "none", False, float("nan"), x.dtype

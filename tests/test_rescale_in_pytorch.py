@@ -65,7 +65,7 @@ class Terms(TorchDispatchMode):
 
 
 FUSED = ["square", "rescaled", "mean", "rescaled"]
-FUSED += ["gain slope", "mean slope", "shift slope", "identity", "norm slope"]
+FUSED += ["gain slope", "mean slope", "shift slope", "norm slope"]
 
 
 def test_a_training_step_takes_four_passes(block, x):
@@ -103,7 +103,7 @@ def test_a_compiled_step_takes_four_passes_too(block, x):
 
     compiled = torch.compile(block, backend=aot_autograd(fw_compiler=record), fullgraph=True)
     compiled(x.requires_grad_()).sum().backward()
-    assert sorted(seen) == sorted(term for term in FUSED if term != "mean")
+    assert sorted(seen) == sorted("identity" if term == "mean" else term for term in FUSED)
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", thorough("inductor")])

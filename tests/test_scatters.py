@@ -1,7 +1,6 @@
 """Scatters, and segments with a weight and a bias: values, gradients and refusals."""
 
 import copy
-import dataclasses
 import io
 import itertools
 import math
@@ -81,7 +80,9 @@ def test_segments_with_a_weight_and_a_bias(device, kind, mean):
         given = graph(kind, sum(lengths) + 12, (4, 24), device, gathered=False)
         given["x"][:5] = given["x"][-7:] = math.nan
         del given["index"]
-        assert_right(given | {"offsets": offsets_of(lengths, device, start=5)}, mean=mean)
+        assert_right(
+            given | {"offsets": offsets_of(lengths, device, start=5)}, mean=mean, check=False
+        )
 
 
 @pytest.mark.parametrize("library", ["numpy", pytest.param("cupy", marks=pytest.mark.gpu)])
@@ -118,7 +119,7 @@ def test_a_zero_weight_hides_a_nan_and_limits_stay_in_their_rows(tiny):
 def test_no_edges_and_no_weight_give_the_same_empty(tiny, dtype):
     weight = (tiny["index"] == 3).float()
     means = gelu_scatter_mean(**tiny, size=4, weight=weight, empty=0.1, dtype=dtype)
-    assert means[:3].tolist() == [torch.tensor(0.1).to(dtype).item()] * 3
+    assert means[:3].tolist() == [torch.tensor(0.1, dtype=dtype).item()] * 3
 
 
 @pytest.mark.parametrize(
@@ -220,7 +221,7 @@ def test_a_grouping_keeps_its_own_copy_and_travels(tiny):
     index = tiny.pop("index").int()
     grouping, stored = group(index, 4), io.BytesIO()
     index.fill_(1)
-    with pytest.raises(dataclasses.FrozenInstanceError):
+    with pytest.raises(AttributeError):
         grouping.size = 5
     torch.save(grouping, stored)
     loaded = torch.load(io.BytesIO(stored.getvalue()), weights_only=True)

@@ -184,7 +184,7 @@ def test_higher_and_forward_derivatives(device, kind, ends):
     inputs = (*[one.requires_grad_() for one in (inputs[0], inputs[1] + 0.5, inputs[2])],)
     index, source = given["index"], given.get("source")
     if ends == "offsets":
-        given = {"offsets": offsets_of([3, 0, 5, 1, 2], device, start=1)}
+        given = {"offsets": offsets_of([3, 0, 5, 1, 2], device, start=1), "check": False}
         index = index_of(given["offsets"], 14)
 
     def mean(x, weight, bias):
@@ -278,27 +278,79 @@ def test_pytorch_geometrics_scatter_gives_the_same(device, reduction):
     torch.testing.assert_close(found, outcomes(plain, given, incoming=incoming)[0])
 
 
-def test_the_docs_layer_is_pytorch_geometrics_message_passing(device):
-    layers = pytest.importorskip("torch_geometric.nn", reason="needs PyTorch Geometric")
+@pytest.fixture
+def docs_layer():
+    pytest.importorskip("torch_geometric", reason="needs PyTorch Geometric")
     page, names = (Path(__file__).parent.parent / "docs" / "api.md").read_text("utf-8"), {}
     (code,) = [one for one in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "GINE" in one]
     exec(code, names)
+    return names["GeluGINEConv"]
 
-    class Plain(layers.GINEConv):
+
+@pytest.mark.parametrize(
+    "options", [{}, {"aggr": "mean"}, {"aggr": "max"}, {"flow": "target_to_source"}], ids=str
+)
+@pytest.mark.parametrize("edge_dim", [4, None])
+def test_the_docs_layer_is_pytorch_geometrics_message_passing(
+    device, docs_layer, options, edge_dim
+):
+    from torch_geometric.explain.algorithm.utils import set_masks
+    from torch_geometric.nn import GINEConv
+
+    class Plain(GINEConv):
         def message(self, x_j, edge_attr):
-            return F.gelu(x_j + self.lin(edge_attr))
+            return F.gelu(x_j + (self.lin(edge_attr) if self.lin else edge_attr))
 
-    plain = Plain(torch.nn.Linear(16, 16), train_eps=True, edge_dim=4).double().to(device)
-    fused = names["GeluGINEConv"](torch.nn.Linear(16, 16), train_eps=True, edge_dim=4)
-    fused.double().to(device).load_state_dict(plain.state_dict())
-    x, attributes = (torch.randn(n, device=device).double() for n in ((60, 16), (500, 4)))
-    edge_index, x = torch.randint(55, (2, 500), device=device), x.requires_grad_()
-    wanted = plain(x, edge_index, attributes)
-    for edges in (edge_index, [group(ends, 60) for ends in edge_index]):
-        results = {fused: fused(x, edges, attributes), plain: wanted}
+    def assert_same(*given, edges):
+        results = {fused: fused(given[0], edges, given[1]), plain: plain(given[0], ends, given[1])}
         gradients = (
-            torch.autograd.grad(y.square().sum(), [x, *layer.parameters()], retain_graph=True)
+            torch.autograd.grad(y.square().sum(), [x, *layer.parameters()])
             for layer, y in results.items()
         )
         torch.testing.assert_close(*results.values())
         torch.testing.assert_close(*gradients)
+
+    plain, fused = (
+        kind(torch.nn.Linear(16, 16), 0.1, True, edge_dim, **options).double().to(device)
+        for kind in (Plain, docs_layer)
+    )
+    fused.load_state_dict(plain.state_dict())
+    x, features = (
+        torch.randn(n, device=device).double() for n in ((60, 16), (500, edge_dim or 16))
+    )
+    ends, x = torch.randint(55, (2, 500), device=device), x.requires_grad_()
+    assert_same(x, features, edges=ends)
+    assert_same((x, x[:57]) if not options.get("flow") else x, features, edges=ends)
+    assert_same(x.expand(60, -1, -1), features, edges=ends)
+    if options.get("aggr") != "max":
+        assert_same(x, features, edges=[group(one, 60) for one in ends])
+    mask = torch.randn(500, device=device).double()
+    for layer in (plain, fused):
+        set_masks(layer, mask, ends)
+    assert_same(x, features, edges=ends)
+
+
+def test_a_grouping_survives_lightnings_precision_plugins(device):
+    """They copy each dataclass among a model's inputs, field by field."""
+    tools = pytest.importorskip("lightning_utilities", reason="needs lightning-utilities")
+    given = with_groupings(small(device))
+    copied = tools.apply_to_collection(given, torch.Tensor, lambda tensor: tensor.clone())
+    assert torch.equal(Layer()(**copied), Layer()(**given))
+
+
+def test_a_grouping_in_a_batch_follows_it_to_the_cpu(device):
+    data = pytest.importorskip("torch_geometric.data", reason="needs PyTorch Geometric")
+    batch = data.Data(targets=group(torch.tensor([2, 0, 2], device=device), 3))
+    before = batch.targets
+    assert batch.cpu().targets is not before and batch.targets.device.type == "cpu"
+    assert gelu_scatter_sum(torch.full([3], 8.0), batch.targets).tolist() == [8, 0, 16]
+
+
+@pytest.mark.gpu
+def test_a_grouping_in_a_batch_is_pinned_and_follows_it_to_the_gpu():
+    data = pytest.importorskip("torch_geometric.data", reason="needs PyTorch Geometric")
+    sample = data.Data(x=torch.full([3], 8.0), targets=group(torch.tensor([2, 0, 2]), 3))
+    (batch,) = torch.utils.data.DataLoader([sample], None, pin_memory=True)
+    assert all(part.is_pinned() for part in vars(batch.targets).values())
+    batch = batch.cuda(non_blocking=True)
+    assert gelu_scatter_sum(batch.x, batch.targets).tolist() == [8, 0, 16]

@@ -29,12 +29,13 @@ def test_every_row_is_added_once_to_its_own_segment(device, lengths, width):
     x = torch.empty(sum(lengths) + 12, *width, device=device).random_(8, 100)
     x[:5] = x[-7:] = math.nan
     wanted = torch.stack([rows.sum(0) for rows in x[5:-7].split(lengths)])
-    assert torch.equal(gelu_segment_sum(x, offsets), wanted)
-    assert_right_with_gradient(x, offsets, mean=True)
+    assert torch.equal(gelu_segment_sum(x, offsets, check=False), wanted)
+    assert torch.equal(gelu_segment_sum(x[5:-7], offsets - 5), wanted)
+    assert_right_with_gradient(x, offsets, mean=True, check=False)
 
 
 def test_the_tanh_form(device):
-    x, offsets = torch.randn(300, 8, device=device), offsets_of([100, 0, 199], device)
+    x, offsets = torch.randn(300, 8, device=device), offsets_of([100, 0, 200], device)
     assert_right_with_gradient(x, offsets, approximate="tanh")
 
 
@@ -42,10 +43,11 @@ def test_the_tanh_form(device):
 @pytest.mark.parametrize("width", [1, 8])
 def test_a_long_sum_does_not_drift(device, dtype, width):
     rows = 3_000_000 if device == "cpu" else 40_000_000
-    x, wide = torch.full((1, width), 9.1, dtype=dtype, device=device), torch.float64
+    x = torch.full((1, width), 9.1, dtype=dtype, device=device)
+    wide = torch.promote_types(dtype, torch.float32)  # a wider result would widen the sums
     result = gelu_segment_sum(x.expand(rows, -1), offsets_of([rows], device), dtype=wide)
-    tolerance = {torch.float32: 2e-6, torch.bfloat16: 1e-5, wide: 1e-14}[dtype]
-    torch.testing.assert_close(result, x.double() * rows, rtol=tolerance, atol=0)
+    tolerance = {torch.float32: 2e-6, torch.bfloat16: 1e-5, torch.float64: 1e-14}[dtype]
+    torch.testing.assert_close(result.double(), x.double() * rows, rtol=tolerance, atol=0)
 
 
 def test_limits_stay_in_their_own_segments(device):
@@ -70,13 +72,13 @@ def test_an_empty_segment_gives_what_was_asked_in_the_results_dtype(device, dtyp
 )
 def test_nothing_to_add(device, shape, offsets):
     x = torch.randn(shape, device=device)
-    assert_right_with_gradient(x, torch.tensor(offsets, device=device), mean=True)
+    assert_right_with_gradient(x, torch.tensor(offsets, device=device), True, offsets != [3])
 
 
 def test_an_incoming_gradient_of_any_layout_reaches_only_its_rows(device):
     x = torch.randn(8, 50, device=device).T.requires_grad_()
     offsets = offsets_of([9, 0, 30], device, start=4)
-    result = gelu_segment_mean(x, offsets)
+    result = gelu_segment_mean(x, offsets, check=False)
     wide = torch.randn(8, 6, device=device)
     wide[:, 2] = math.nan  # that of the empty segment
     for incoming in (wide.T[::2], wide[0, 0].expand(3, 8), wide[:3, :1].expand(3, 8)):
@@ -95,6 +97,11 @@ def test_an_incoming_gradient_of_any_layout_reaches_only_its_rows(device):
         ([11], r"offsets\[0\] = 11"),
         ([0, 1 << 32], r"offsets\[1\] = 4294967296"),
         ([*[0] * 70_000, 1, 0], r"offsets\[70001\] = 0 after 1"),
+        ([0, 0, 1, 1, 2, 2, 2, 3, 3, 3], r"got 0 and 3\..*ptr.*gelu_scatter_sum"),
+        ([1, 10], r"start at 0 and end at len\(x\), 10, got 1 and 10"),
+        ([*[0] * 70_000, 9], "got 0 and 9"),
+        ([*[2] * 70_000, 10], "got 2 and 10"),
+        ([0], "got 0 and 0"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -103,7 +110,9 @@ def test_bad_offsets_are_named_on_a_repeated_call_too(device, offsets, named, wi
     for _ in range(2):
         with pytest.raises(ValueError, match=named):
             gelu_segment_sum(x, bad)
-        assert not gelu_segment_sum(x, torch.zeros_like(bad)).any()
+        if len(bad) > 1:
+            good = torch.zeros_like(bad).index_fill_(0, bad.new_tensor(-1), 10)
+            assert_right(gelu_segment_sum(x, good), x, good)
 
 
 @pytest.mark.parametrize("integer", [torch.int32, torch.int64], ids=str)
@@ -178,11 +187,11 @@ def test_numpy_arrays_with_negative_strides():
 def test_other_gpu_arrays(library):
     module = pytest.importorskip(library)
     wrap = module.asarray if library == "cupy" else module.as_cuda_array
-    x, offsets = torch.randn(9000, 8, device="cuda"), offsets_of([5, 0, 8990], "cuda")
+    x, offsets = torch.randn(9000, 8, device="cuda"), offsets_of([5, 0, 8995], "cuda")
     result = gelu_segment_sum(wrap(x), wrap(offsets))
     assert not isinstance(result, torch.Tensor)
     assert torch.equal(torch.as_tensor(result, device="cuda"), gelu_segment_sum(x, offsets))
-    with pytest.raises(ValueError, match=r"offsets\[3\] = 8995"):
+    with pytest.raises(ValueError, match=r"offsets\[3\] = 9000"):
         gelu_segment_sum(wrap(x[:100]), wrap(offsets))
 
 
@@ -200,10 +209,10 @@ def test_more_rows_than_32_bits_count():
     rows = (1 << 31) + 1000
     x = torch.zeros(rows, dtype=torch.bfloat16, device="cuda")
     x[:3] = x[-10:] = 8
-    result = gelu_segment_sum(x.requires_grad_(), offsets_of([rows - 6, 0, 5], "cuda"))
-    assert result.tolist() == [56, 0, 40]
+    result = gelu_segment_sum(x.requires_grad_(), offsets_of([rows - 6, 0, 6], "cuda"))
+    assert result.tolist() == [56, 0, 48]
     (gradient,) = torch.autograd.grad(result, x, result.new_tensor([1, 2, 3]))
-    assert gradient[-8:].tolist() == [1, 1, 3, 3, 3, 3, 3, 0]
+    assert gradient[-8:].tolist() == [1, 1, 3, 3, 3, 3, 3, 3]
 
 
 @pytest.mark.parametrize("plan", [cpu_plan.plan, cuda_plan])

@@ -32,7 +32,9 @@ def small_blocks():
 @pytest.mark.parametrize("lengths", LENGTHS.values(), ids=LENGTHS)
 def test_every_row_is_added_once(lengths, width, dtype):
     x = torch.empty(sum(lengths) + 12, width, dtype=dtype).random_(8, 100)
-    result, _ = emulator.segment_reduce(x, offsets_of(lengths, start=5), dtype=torch.float32)
+    result, _ = emulator.segment_reduce(
+        x, offsets_of(lengths, start=5), check=False, dtype=torch.float32
+    )
     assert torch.equal(result, torch.stack([r.float().sum(0) for r in x[5:-7].split(lengths)]))
 
 
@@ -55,7 +57,7 @@ def test_a_row_that_takes_several_blocks():
 @given(segment_layouts(most_elements=3000), st.sampled_from(DTYPES), st.booleans())
 def test_any_layout_forward_and_backward(drawn, dtype, mean):
     x, offsets = segment_tensors(drawn, dtype, "cpu")
-    result, _ = emulator.segment_reduce(x, offsets, mean)
+    result, _ = emulator.segment_reduce(x, offsets, mean, check=False)
     assert_right(result, x, offsets, mean=mean, empty=0)
     incoming = torch.randn_like(result)
     gradient = emulator.segment_gradient(incoming, x, offsets, mean)
@@ -69,6 +71,12 @@ def test_wild_offsets_stay_in_bounds_and_raise_the_alarm(entries, integer):
     with pytest.raises(ValueError, match="offsets"):
         emulator.segment_reduce(x, offsets)
     assert emulator.segment_gradient(torch.ones(entries - 1, 5), x, offsets).isfinite().all()
+
+
+@pytest.mark.parametrize("offsets", [[1, 300, 700], [0, 300, 699]], ids=str)
+def test_offsets_that_leave_rows_out_raise_the_alarm(offsets):
+    with pytest.raises(ValueError, match="start at 0 and end"):
+        emulator.segment_reduce(torch.randn(700, 5), torch.tensor(offsets))
 
 
 @pytest.mark.parametrize(("gathered", "mean"), [(True, False), (True, True), (False, False)])
@@ -85,7 +93,7 @@ def test_weighted_segments_leave_out_the_rows_outside_them(kind):
     given["x"][:5] = given["x"][-7:] = torch.nan
     given["offsets"], _ = offsets_of([3, 0, 60, 1, 14], start=5), given.pop("index")
     with emulator.in_place_of_the_cpu():
-        graph_cases.assert_right(given, mean=True)
+        graph_cases.assert_right(given, mean=True, check=False)
 
 
 @pytest.mark.parametrize("kind", ["edge features", "edge weights", "attention"])

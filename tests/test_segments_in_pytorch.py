@@ -12,7 +12,7 @@ from segment_cases import assert_right, assert_right_gradient, offsets_of
 from _numba_gelu_sum.frontend import plans
 from numba_gelu_sum import GeluMean, gelu_mean, gelu_segment_mean, gelu_segment_sum, gelu_sum
 
-LENGTHS = [3, 0, 5, 1]
+LENGTHS = [3, 0, 7, 1]
 
 
 @pytest.fixture(autouse=True)
@@ -28,11 +28,11 @@ def x(device):
 
 @pytest.fixture
 def offsets(device):
-    return offsets_of(LENGTHS, device, start=1)
+    return offsets_of(LENGTHS, device)
 
 
 def plain_mean(x):
-    return torch.stack([F.gelu(r).sum(0) / max(len(r), 1) for r in x[1:-1].split(LENGTHS)])
+    return torch.stack([F.gelu(r).sum(0) / max(len(r), 1) for r in x.split(LENGTHS)])
 
 
 class Pool(torch.nn.Module):
@@ -111,16 +111,20 @@ def test_higher_and_forward_derivatives(x, offsets):
 
 
 def test_a_transform_checks_offsets_and_ignores_rows_left_out(x, offsets):
-    x = x.detach()
+    x, offsets = x.detach(), offsets.clamp(1, 10)
     x[0] = x[-1] = math.nan
-    gradient = torch.func.grad(lambda x, offsets: gelu_segment_sum(x, offsets).sum())
-    assert_right_gradient(gradient(x, offsets), x, offsets, x.new_ones(4, 4))
-    with pytest.raises(ValueError, match=r"offsets\[1\]"):
+    gradient = torch.func.grad(
+        lambda x, *given, **check: gelu_segment_sum(x, *given, **check).sum()
+    )
+    assert_right_gradient(gradient(x, offsets, check=False), x, offsets, x.new_ones(4, 4))
+    with pytest.raises(ValueError, match=r"offsets\[2\]"):
         gradient(x, offsets.flip(0))
+    with pytest.raises(ValueError, match="start at 0"):
+        gradient(x, offsets)
 
 
 def test_the_unfused_sum_does_not_drift(device):
-    x, offsets = torch.full((400_000,), 1.1, dtype=torch.float64), offsets_of([5, 399_990, 0])
+    x, offsets = torch.full((400_000,), 1.1, dtype=torch.float64), offsets_of([5, 399_995, 0])
     x, offsets = x.to(device), offsets.to(device)
     result, _ = torch.func.jvp(lambda x: gelu_segment_sum(x, offsets), (x,), (x,))
     assert_right(result, x, offsets)
@@ -138,7 +142,7 @@ def test_the_expression_for_other_devices(x, offsets, monkeypatch):
 
 @pytest.mark.parametrize("in_dims", [(1, None), (None, 0), (1, 0)], ids=str)
 def test_vmap(x, offsets, in_dims):
-    xs, all_offsets = torch.stack([x, 2 * x], 1), torch.stack([offsets, offsets - 1])
+    xs, all_offsets = torch.stack([x, 2 * x], 1), torch.stack([offsets, 11 - offsets.flip(0)])
     given = xs if in_dims[0] else x, offsets if in_dims[1] is None else all_offsets
     result = torch.vmap(gelu_segment_sum, in_dims)(*given)
     wanted = torch.stack(
@@ -158,7 +162,7 @@ def test_vmap(x, offsets, in_dims):
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("swapped", [False, True])
 def test_a_jagged_tensor_gives_a_dense_one_with_a_gradient(device, swapped, compiled):
-    values, offsets = torch.randn(9, 2, 4, device=device), offsets_of(LENGTHS, device)
+    values, offsets = torch.randn(11, 2, 4, device=device), offsets_of(LENGTHS, device)
     jagged = torch.nested.nested_tensor_from_jagged(values.requires_grad_(), offsets)
     pool = GeluMean(-2 if swapped else 1, keepdim=True)
     pool = torch.compile(pool, backend="aot_eager", fullgraph=True) if compiled else pool

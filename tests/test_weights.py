@@ -163,7 +163,7 @@ def test_a_convolutions_bias(device, side, layout, form):
 def test_a_weighted_mean_in_pieces(device, monkeypatch, weight_shape, bias_shape):
     made = scratch.Scratch.__init__
     monkeypatch.setattr(
-        scratch.Scratch, "__init__", lambda s, x: made(s, x) or setattr(s, "room", 40)
+        scratch.Scratch, "__init__", lambda s, *given: made(s, *given) or setattr(s, "room", 40)
     )
     x, bias = (torch.randn(shape, device=device) for shape in ((3, 11, 40), bias_shape))
     weight = weights(weight_shape, torch.float32, device)

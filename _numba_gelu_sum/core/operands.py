@@ -1,6 +1,6 @@
 """Where the elements of an array lie. Strides and offsets are in bytes."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from enum import StrEnum
 from itertools import accumulate
 from operator import mul, sub
@@ -74,6 +74,11 @@ def floor_power_of_two(n: int) -> int:
 def accumulator(dtype: str) -> str:
     """The type in which elements of `dtype` are added up."""
     return "float64" if dtype == "float64" else "float32"
+
+
+def working_dtype(x: View, arrays: Iterable[View]) -> str:
+    """The dtype whose accuracy and range a pass keeps: x's, unless any of its arrays is float64."""
+    return "float64" if "float64" in [view.dtype for view in arrays] else x.dtype
 
 
 def result_shape(shape: Sequence[int], dims: Container[int], keepdim: bool) -> tuple[int, ...]:

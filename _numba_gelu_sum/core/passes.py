@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from . import jobs
 from .jobs import Job, Reduction, Term, Terms
-from .operands import Role, View, broadcast, result_shape
+from .operands import Role, View, broadcast, result_shape, working_dtype
 from .scratch import Roles, Scratch, Shape, constant_axes
 
 _LARGE = 1 << 18  # elements of x, from which two stages pay
@@ -35,20 +35,22 @@ class Request(NamedTuple):
 def forward(views: Mapping[str, View], request: Request) -> list[Job]:
     """From x, and any weight and bias, to out."""
     x = views["x"]
+    terms = Terms(Term.GELU, None, request.approximate, working_dtype(x, views.values()))
     if 0 in views["out"].shape:
         return []
     roles = {Role.X: x, Role.OUT: _along_x(views["out"], request)}
     if 0 in x.shape:
         if request.mean and not math.isnan(request.empty):  # only a weighted mean knows `empty`
             no_weights = x._replace(strides=(0,) * len(x.shape))
-            return _weighted_mean(roles | {Role.WEIGHT: no_weights}, request, Scratch(x))
+            roles[Role.WEIGHT] = no_weights
+            return _weighted_mean(roles, terms, request, Scratch(x, terms.dtype))
     elif len(views) > 2:
         roles |= _optional_roles(views)
         if request.mean and Role.WEIGHT in roles:
-            scratch = Scratch(x)
-            mean = functools.partial(_weighted_mean, request=request, scratch=scratch)
+            scratch = Scratch(x, terms.dtype)
+            mean = functools.partial(_weighted_mean, terms=terms, request=request, scratch=scratch)
             return scratch.in_pieces(roles, lambda part: [_totals_shape(part, request)], mean)
-    return [jobs.reduction(roles, _summing(Term.GELU, x, request), request.dim, request.divisor)]
+    return [jobs.reduction(roles, terms, request.dim, request.divisor)]
 
 
 def backward(
@@ -62,7 +64,8 @@ def backward(
     A further view, "stored", gets x's as well: in the same job if the back end `fuses` that.
     """
     x, out = views["x"], broadcast(views["out"], len(views["x"].shape))
-    scratch = Scratch(x)
+    gelu = Terms(Term.GELU, None, request.approximate, working_dtype(x, views.values()))
+    scratch = Scratch(x, gelu.dtype)
     if 0 in out.shape:
         return []
     if 0 in x.shape:  # a sum of no terms
@@ -81,9 +84,9 @@ def backward(
 
     def gradient(part: Roles, of: str) -> Sequence[Job]:
         if of == "x" and part[Role.X] is x:  # of a slice, it would not be dense
-            terms = Terms(None, Term.SLOPE, request.approximate, x.dtype)
+            terms = gelu._replace(summed=None, stored=Term.SLOPE)
             return [jobs.elementwise(part, terms, 1 / divisor)]
-        terms = _summing(Term.WEIGHT_SLOPE if of == "weight" else Term.SLOPE, x, request)
+        terms = gelu._replace(summed=Term.WEIGHT_SLOPE if of == "weight" else Term.SLOPE)
         if Role.STORED not in part:
             return _sum_into_out(part, terms, request, divisor, scratch)
         used = scratch.used
@@ -95,29 +98,27 @@ def backward(
         return [*gradient(of_x, "x"), *gradient(alone, of)]
 
     def work(part: Roles) -> list[Job]:
-        first, added = _totals(part, request, of, scratch) if weighted_mean else ([], {})
+        first, added = _totals(part, gelu, request, of, scratch) if weighted_mean else ([], {})
         return [*first, *gradient(part | added, of)]
 
     return scratch.in_pieces(roles, temporaries, work)
 
 
-def _summing(term: Term, x: View, request: Request) -> Terms:
-    return Terms(term, None, request.approximate, x.dtype)
-
-
-def _weighted_mean(roles: Roles, request: Request, scratch: Scratch) -> list[Job]:
+def _weighted_mean(roles: Roles, terms: Terms, request: Request, scratch: Scratch) -> list[Job]:
     totals = scratch.take(_totals_shape(roles, request))
-    return [_add_weights(roles, totals, request, scratch), _mean(roles, totals, request)]
+    return [_add_weights(roles, totals, request, scratch), _mean(roles, terms, totals, request)]
 
 
-def _totals(roles: Roles, request: Request, of: str, scratch: Scratch) -> tuple[list[Job], Roles]:
+def _totals(
+    roles: Roles, gelu: Terms, request: Request, of: str, scratch: Scratch
+) -> tuple[list[Job], Roles]:
     """The jobs that a weighted mean's gradient starts with, and the operands that they add."""
     totals = scratch.take(_totals_shape(roles, request))
     planned, added = [_add_weights(roles, totals, request, scratch)], {Role.TOTAL: totals}
     if of == "weight":  # the mean is computed again, since the result itself was rounded
         added[Role.CENTRE] = scratch.take(_collapsed(roles[Role.X].shape, request.dim))
         inputs = _without(roles, Role.INCOMING, Role.STORED) | {Role.OUT: added[Role.CENTRE]}
-        planned.append(_mean(inputs, totals, request._replace(empty=0.0)))
+        planned.append(_mean(inputs, gelu, totals, request._replace(empty=0.0)))
     return planned, added
 
 
@@ -132,8 +133,7 @@ def _add_weights(roles: Roles, totals: View, request: Request, scratch: Scratch)
     return scratch.add_up(roles[Role.WEIGHT]._replace(shape=tuple(shape)), totals)
 
 
-def _mean(roles: Roles, totals: View, request: Request) -> Job:
-    terms = _summing(Term.GELU, roles[Role.X], request)
+def _mean(roles: Roles, terms: Terms, totals: View, request: Request) -> Job:
     job = jobs.reduction(roles | {Role.DIVISOR: totals}, terms, request.dim, 1)
     return job._replace(empty=request.empty)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from . import jobs
 from .jobs import Job, Reduction, Term, Terms
-from .operands import PACKET, Role, View, broadcast
+from .operands import PACKET, Role, View, broadcast, working_dtype
 
 ROLES = {"outer": Role.INCOMING, "scale": Role.GAIN, "shift": Role.SHIFT, "norm": Role.NORM}
 # The arrays that each step may be given beside x. "outer" is the gradient of the rescaled result.
@@ -39,7 +39,7 @@ def jobs_of(views: Mapping[str, View], step: Step, fuses: Callable[[Reduction], 
     x, out, term = views["x"], views["out"], Term(step.term)
     if 0 in out.shape:
         return []
-    rank, second_offset = len(x.shape), 0
+    rank, second_offset, dtype = len(x.shape), 0, working_dtype(x, views.values())
     if term == Term.SHIFT_SLOPE:
         out, second_offset = (
             out._replace(shape=out.shape[1:], strides=out.strides[1:]),
@@ -49,8 +49,8 @@ def jobs_of(views: Mapping[str, View], step: Step, fuses: Callable[[Reduction], 
     roles |= {role: broadcast(views[name], rank) for name, role in ROLES.items() if name in views}
     if term in STORED:
         count = math.prod([x.shape[d] for d in step.dim])
-        return [jobs.elementwise(roles, Terms(None, term, step.approximate, x.dtype), 1 / count)]
-    terms = Terms(Term.GAIN_SLOPE if second_offset else term, None, step.approximate, x.dtype)
+        return [jobs.elementwise(roles, Terms(None, term, step.approximate, dtype), 1 / count)]
+    terms = Terms(Term.GAIN_SLOPE if second_offset else term, None, step.approximate, dtype)
     first = jobs.reduction(roles, terms, step.dim, 1)
     if not second_offset:
         return [first]
@@ -59,4 +59,4 @@ def jobs_of(views: Mapping[str, View], step: Step, fuses: Callable[[Reduction], 
         return [both]
     second = roles[Role.OUT]._replace(phase=second_offset % PACKET, offset=second_offset)
     alone = {Role.X: views["outer"], Role.OUT: second}
-    return [first, jobs.reduction(alone, jobs.bare_sum(x.dtype), step.dim, 1)]
+    return [first, jobs.reduction(alone, jobs.bare_sum(dtype), step.dim, 1)]

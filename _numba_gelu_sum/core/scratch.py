@@ -17,8 +17,8 @@ Shape = tuple[int, ...]
 class Scratch:
     """Hands out temporaries. Jobs run one after another, so later pieces reuse the same bytes."""
 
-    def __init__(self, x: View) -> None:
-        self.dtype, self.used = accumulator(x.dtype), 0
+    def __init__(self, x: View, dtype: str) -> None:
+        self.dtype, self.used = accumulator(dtype), 0
         self.room = jobs.memory_budget(math.prod(x.shape) * ITEMSIZE[x.dtype], SCRATCH_SHARE)
 
     def bytes_for(self, *shapes: Shape) -> int:

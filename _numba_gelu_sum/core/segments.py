@@ -29,7 +29,7 @@ from .jobs import (
     memory_budget,
     merge,
 )
-from .operands import ITEMSIZE, Operand, Role, View, accumulator, broadcast, extent
+from .operands import ITEMSIZE, Operand, Role, View, accumulator, broadcast, extent, working_dtype
 from .program import Backend, Program
 from .scratch import Roles, Scratch
 
@@ -79,7 +79,8 @@ class _Pass:
     def __init__(self, views: Mapping[str, View], request: SegmentRequest) -> None:
         self.views, self.request, self.x = views, request, views["x"]
         self.shape = views.get("index", self.x).shape[0], *self.x.shape[1:]  # of the terms
-        self.segments, self.scratch = views["offsets"].shape[0] - 1, Scratch(self.x)
+        self.dtype = working_dtype(self.x, views.values())
+        self.segments, self.scratch = views["offsets"].shape[0] - 1, Scratch(self.x, self.dtype)
         self.weighted_mean = request.mean and "weight" in views
         self.inputs = {Role.X: self.x} | {
             role: broadcast(views[role], len(self.shape))
@@ -134,7 +135,7 @@ class _Pass:
         columns = [size if weight.strides[d] else 1 for d, size in enumerate(weight.shape)][1:]
         totals = self.scratch.take((self.segments, *columns))
         roles = {Role.X: weight._replace(shape=(self.shape[0], *columns))} | self.by_segment
-        return self._job(totals, roles, bare_sum(self.x.dtype), self.segments), totals
+        return self._job(totals, roles, bare_sum(self.dtype), self.segments), totals
 
     def _gradient(self, name: str, out: View, roles: Roles) -> tuple[Segmented, list[Job]]:
         """Its job, and any that must follow."""
@@ -186,7 +187,7 @@ class _Pass:
         return self.scratch.add_up(nothing, broadcast(out, len(nothing.shape)))
 
     def _terms(self, summed: Term | None, stored: Term | None) -> Terms:
-        return Terms(summed, stored, self.request.approximate, self.x.dtype)
+        return Terms(summed, stored, self.request.approximate, self.dtype)
 
     def _given(self, **names: str) -> Roles:
         return {Role(role): self.views[name] for role, name in names.items() if name in self.views}
@@ -206,6 +207,12 @@ def check_offsets(values: np.ndarray, rows: int) -> None:
             f"offsets must never fall, and lie within 0..{rows}, "
             f"got offsets[{at}] = {values[at]}{after}"
         )
+    if values[0] != 0 or values[-1] != rows:
+        raise ValueError(
+            f"offsets must start at 0 and end at len(x), {rows}, got {values[0]} and {values[-1]}. "
+            "From a PyTorch Geometric batch pass its ptr, or give its batch vector to "
+            "gelu_scatter_sum. To leave rows out, slice x or pass check=False"
+        )
 
 
 def seam_bytes(job: Segmented) -> int:
@@ -214,7 +221,8 @@ def seam_bytes(job: Segmented) -> int:
 
 
 def scratch_room(job: Segmented) -> int:
-    return memory_budget(job.rows * count(job.columns) * ITEMSIZE[job.terms.dtype], SEGMENTS_SHARE)
+    itemsize = min(ITEMSIZE[job.terms.dtype], ITEMSIZE[job.operands[X].dtype])
+    return memory_budget(job.rows * count(job.columns) * itemsize, SEGMENTS_SHARE)
 
 
 def empty_bits(job: Segmented) -> int:

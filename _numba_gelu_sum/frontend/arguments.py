@@ -4,10 +4,8 @@ A compiled call checks every global that was traced, and a module that is reache
 much the longest. So traced code imports these functions, and not this module.
 """
 
-import inspect
 import math
 import operator
-import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -17,10 +15,12 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ..core.operands import FLOATS, ITEMSIZE
-from .torch_internals import constant_for_dynamo
+from .torch_internals import constant_for_dynamo, is_jit_tracing
 
 NAMES = {getattr(torch, name): name for name in ITEMSIZE}
 DTYPES = {name: dtype for dtype, name in NAMES.items() if name in FLOATS}
+MOST_ROWS = (1 << 31) - 2  # of a graph's result, and its edges, so that 32 bits number them
+_INTEGERS = [dtype for dtype, name in NAMES.items() if "int" in name]
 _MISREADS_DTYPES = torch.__version__ < "2.13"
 
 
@@ -72,6 +72,15 @@ def may_hold(condition: Any) -> bool:
     return condition
 
 
+def surely_holds(condition: Any) -> bool:
+    """Of sizes. Unlike `may_hold`, it never restricts the sizes that a traced program takes."""
+    if is_dynamo_compiling() or isinstance(condition, torch.SymBool):
+        from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+        return statically_known_true(condition)
+    return condition
+
+
 def same_shape(shape: Sequence[int], wanted: Sequence[int]) -> bool:
     return len(shape) == len(wanted) and all(may_hold(n == wanted[d]) for d, n in enumerate(shape))
 
@@ -104,31 +113,30 @@ def flag(value: Any, argument: str) -> bool:
 
 
 def checked_size(size: Any) -> int:
-    """A tracer's size is a symbol or a tensor, and stays one."""
-    if type(size) is bool or not isinstance(size, (int, torch.SymInt, np.integer, Tensor)):
+    """A size that a tracer leaves open stays open: a symbol, or for TorchScript a tensor."""
+    if isinstance(size, Tensor):
+        is_integer = size.dtype in _INTEGERS and size.numel() == 1
+    else:
+        is_integer = isinstance(size, (int, torch.SymInt, np.integer)) and type(size) is not bool
+    if not is_integer:
         raise TypeError(f"size must be an integer, the rows of the result, got {size!r}")
-    if not isinstance(size, (int, torch.SymInt)) and not torch.jit.is_tracing():  # type: ignore[attr-defined]
+    if not isinstance(size, (int, torch.SymInt, Tensor)):
         size = operator.index(size)
+    elif isinstance(size, Tensor) and not is_jit_tracing():
+        size = size.item()
     if not may_hold(size >= 0):
         raise ValueError(f"size must not be negative, got {size}")
+    if surely_holds(size > MOST_ROWS):
+        raise ValueError(f"size must be at most {MOST_ROWS:,}, got {size}")
     return size
 
 
 def checked_keepdim(keepdim: Any) -> bool:
-    kept = flag(keepdim, "keepdim")
-    if keepdim not in (0, 1) and not is_dynamo_compiling():  # it cannot trace a warning
-        _warn_caller(
-            f"keepdim={keepdim} is taken as True. To reduce several axes, give dim as a tuple, "
-            f"such as ({keepdim - 1}, {keepdim})"
+    if not isinstance(keepdim, (bool, np.bool_)):
+        raise TypeError(
+            f"keepdim must be a bool, got {keepdim!r}. To reduce several axes, give dim as a tuple"
         )
-    return kept
-
-
-def _warn_caller(message: str) -> None:
-    frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").lstrip("_").startswith("numba_gelu_sum"):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
+    return bool(keepdim)
 
 
 def checked_form(approximate: Any) -> str:
@@ -140,18 +148,20 @@ def checked_form(approximate: Any) -> str:
 def checked_empty(empty: Any) -> float:
     if not isinstance(empty, (float, int, np.floating, np.integer)):
         raise TypeError(f"empty must be a number, got {empty!r}")
+    if isinstance(empty, int) and empty.bit_length() > 1023:
+        raise ValueError(f"empty must fit in a float, got an integer of {empty.bit_length()} bits")
     # One NaN and one zero, so that requests are equal exactly if their results are.
     return float(empty) + 0.0 if empty == empty else math.nan
 
 
-def as_text(empty: float, dtype: torch.dtype) -> tuple[str, str]:
+def as_text(empty: float, dtype: torch.dtype | None) -> tuple[str, str]:
     """For an operator's `.text` overload, which AOTInductor can store and read back.
 
-    It stores arguments as JSON, which has no inf or NaN.
+    It stores arguments as JSON, which has no inf or NaN. An empty dtype is the default one.
     """
     if is_dynamo_compiling():  # it leaves a number open once that has changed
         empty = torch.fx.experimental.symbolic_shapes.guard_scalar(empty)
-    return str(empty), NAMES[dtype]
+    return str(empty), "" if dtype is None else NAMES[dtype]
 
 
 @constant_for_dynamo  # an older one would take any compile for an export

@@ -1,6 +1,5 @@
 """The back end of each device, imported when it is first used."""
 
-import ctypes
 import functools
 import sys
 from collections.abc import Callable
@@ -12,6 +11,7 @@ import torch
 from ..core.process import undisturbed
 from ..core.program import Backend
 from ..cuda.runtime import toolkit
+from . import threads
 
 if TYPE_CHECKING:
     from ..cuda.runtime.launch import Gpu
@@ -44,16 +44,7 @@ def backend(device: int) -> Backend:
         return gpu(device)
     from ..cpu.runtime import Cpu
 
-    return Cpu(_parallel_for())
-
-
-def _parallel_for() -> Callable[..., int] | None:
-    """The way to PyTorch's own threads, from its stable C interface."""
-    names = {"darwin": "libtorch_cpu.dylib", "win32": "torch_cpu.dll"}
-    try:
-        return ctypes.CDLL(names.get(sys.platform, "libtorch_cpu.so")).torch_parallel_for
-    except (AttributeError, OSError):  # an unusual build, on which we keep to one thread
-        return None
+    return Cpu(threads.parallel_for)
 
 
 @functools.cache

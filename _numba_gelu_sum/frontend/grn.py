@@ -2,6 +2,8 @@
 
 It is `gelu_rescale` with a small function of the norms. In eager mode the host would spend longer
 on that function and its graph than a small layer's kernels take. So there, one node does it all.
+It does so under the profiler and other modes too, since a checkpoint must save the same tensors
+whether or not its passes are watched.
 """
 
 from typing import Any, NamedTuple
@@ -13,8 +15,8 @@ from torch.fx import Proxy
 from torch.overrides import handle_torch_function
 
 from . import torch_internals
-from .operations.rescale import NORM_SLOPE, RESCALED, SQUARE, scale_and_shift_gradients, step
-from .rescaling import rescale
+from .operations.rescale import NORM_SLOPE, RESCALED, scale_and_shift_gradients, step
+from .rescaling import norm_of, rescale
 from .tensors import PLAIN
 
 
@@ -45,7 +47,8 @@ def gelu_grn(
     if not channels_last:
         weight, bias = weight.view(-1, *[1] * (axes - 2)), bias.view(-1, *[1] * (axes - 2))
     layer = _Layer(axis, (*(range(1, axes - 1) if channels_last else range(2, axes)),), eps, form)
-    if is_dynamo_compiling() or torch_internals.intercepted() or type(x) not in PLAIN:
+    is_plain = not is_dynamo_compiling() and type(x) in PLAIN
+    if not (is_plain and torch_internals.takes_an_autograd_function(x, weight, bias)):
         return _by_rescale(x, weight, bias, layer)
     if not (is_grad_enabled() and (x.requires_grad or weight.requires_grad or bias.requires_grad)):
         return _forward(x, weight, bias, layer)[0]
@@ -61,9 +64,9 @@ def _by_rescale(x: Tensor, weight: Tensor, bias: Tensor, layer: _Layer) -> Tenso
 
 def _forward(x: Tensor, weight: Tensor, bias: Tensor, layer: _Layer) -> tuple[Tensor, ...]:
     axis, spatial, eps, form = layer
-    norm = step(SQUARE, spatial, form, x=x).sqrt_()
-    divisor = norm.mean(axis, True).add_(eps)
-    scale = torch.addcmul(divisor, norm, weight).div_(divisor)
+    norm = norm_of(x, spatial, form)
+    divisor = norm.mean(axis, True) + eps
+    scale = torch.addcmul(divisor, norm, weight) / divisor
     return step(RESCALED, spatial, form, x=x, scale=scale, shift=bias), norm, divisor, scale
 
 

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from . import operators, tensors
-from .arguments import INDEX, check_dense, checked_size, dtype_name
+from .arguments import INDEX, MOST_ROWS, check_dense, checked_size, dtype_name
 from .tensors import exporting_to_onnx
+from .unfused import in_range
 
-_MOST = (1 << 31) - 2  # edges or rows, so that 32 bits number them
 
-
-@dataclass(frozen=True, eq=False, repr=False)
+# It is not frozen, because libraries such as Lightning copy a dataclass by assigning its fields.
+@dataclass(eq=False, repr=False)
 class Grouping:
     """An index, with its edges listed by the row that they name. `group` makes one."""
 
@@ -32,8 +32,19 @@ class Grouping:
         return self._index.device
 
     def to(self, device: Any, non_blocking: bool = False) -> "Grouping":
-        parts = self._index, self._order, self._offsets
-        return Grouping(*[one.to(device=device, non_blocking=non_blocking) for one in parts])
+        return self._moved(lambda part: part.to(device=device, non_blocking=non_blocking))
+
+    def cpu(self) -> "Grouping":
+        return self.to("cpu")
+
+    def cuda(self, device: Any = None, non_blocking: bool = False) -> "Grouping":
+        return self._moved(lambda part: part.cuda(device, non_blocking))
+
+    def pin_memory(self) -> "Grouping":
+        return self._moved(Tensor.pin_memory)
+
+    def _moved(self, move: Callable[[Tensor], Tensor]) -> "Grouping":
+        return Grouping(move(self._index), move(self._order), move(self._offsets))
 
     def __repr__(self) -> str:
         return f"Grouping(edges={self._index.shape[0]}, size={self.size}, device='{self.device}')"
@@ -60,7 +71,7 @@ def check_index(index: Any, argument: str) -> None:
 
 def within_range(index: Tensor | None, size: int, source: Tensor | None, rows: int) -> Any:
     """Copies of both as int32, once they are known to lie below `size` and `rows`."""
-    return (_narrowed if exporting_to_onnx() else check_indices)(index, size, source, rows)
+    return (_looked_up if exporting_to_onnx() else check_indices)(index, size, source, rows)
 
 
 def grouped(index: Tensor, size: int) -> Grouping:
@@ -75,8 +86,8 @@ def _checked(index: Tensor | None, size: int, source: Tensor | None, rows: int) 
     copies = _narrowed(index, size, source, rows)
     extremes: list[Tensor] = []
     for name, one in given.items():
-        if max(len(one), limits[name]) > _MOST:
-            raise ValueError(f"{name} must have at most {_MOST:,} edges and rows")
+        if max(len(one), limits[name]) > MOST_ROWS:
+            raise ValueError(f"{name} must have at most {MOST_ROWS:,} edges and rows")
         if one.is_cuda and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
                 f"{name} cannot be checked while a CUDA graph is captured: call group() beforehand"
@@ -99,6 +110,12 @@ def _narrowed(index: Any, size: int, source: Any, rows: int) -> tuple[Tensor, ..
     return both[0].to(torch.int32, copy=True), both[1].to(torch.int32, copy=True)
 
 
+def _looked_up(index: Any, size: int, source: Any, rows: int) -> tuple[Tensor, ...]:
+    """The check in operations that ONNX has."""
+    index = None if index is None else in_range(index, size)
+    return _narrowed(index, size, None if source is None else in_range(source, rows), rows)
+
+
 def _sorted(index: Tensor, size: int) -> tuple[Tensor, Tensor]:
     in_order, order = index.sort(stable=True)
     rows = torch.arange(size + 1, dtype=index.dtype, device=index.device)
@@ -112,12 +129,13 @@ def _counted(index: Tensor, size: int) -> tuple[Tensor, Tensor]:
     return (rows * index.shape[0] + edges).argsort().int(), counts.cumsum(0).int()
 
 
-check_indices: Callable[..., Any] = operators.define_helper(
+check_indices = operators.define_helper(
     "check_indices(Tensor? index, SymInt size, Tensor? source, SymInt rows) -> (Tensor, Tensor)",
     _checked,
     _narrowed,
+    _looked_up,
     torch.Tag.cudagraph_unsafe,
 )
-sort_edges: Callable[..., Any] = operators.define_helper(
-    "sort_edges(Tensor index, SymInt size) -> (Tensor, Tensor)", _sorted, _counted
+sort_edges = operators.define_helper(
+    "sort_edges(Tensor index, SymInt size) -> (Tensor, Tensor)", _sorted, _counted, _counted
 )

@@ -118,6 +118,8 @@ def unfused_results(call: Call, tensors: Tensors, accurate: bool) -> Any:
     """Of a checked call, as its operator returns them."""
     operation, request, dtype, of = call
     if not of:
+        if dtype == torch.float64:  # the result's range counts too, for `unfused.working_dtype`
+            tensors = {**tensors, "out": tensors["x"].new_empty(0, dtype=dtype)}
         result = operation.unfused(tensors, request, accurate).to(dtype)
         return result if operation.like_x(request) else result.contiguous()
     found = [operation.unfused_gradient(tensors, request, name) for name in of]

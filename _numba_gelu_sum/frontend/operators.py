@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
 
-from . import tensors, torch_internals
-from .arguments import DTYPES, checked_empty
+from . import tensors, threads, torch_internals
+from .arguments import DTYPES, checked_empty, checked_size
 from .autograd import record
 from .operation import Call, Operation, Tensors, as_returned, check_tensors, unfused_results
 from .tensors import PLAIN
@@ -47,17 +47,45 @@ def define(operation: Operation, name: str, parameters: str, results: int = 1) -
 
 
 def define_helper(
-    schema: str, kernel: Callable[..., Any], lowered: Callable[..., Any], *tags: torch.Tag
-) -> Any:
-    """An operator on integers, whose kernel calls PyTorch's own. A tracer does not look inside."""
-    name = schema.partition("(")[0]
+    schema: str,
+    kernel: Callable[..., Any],
+    fake: Callable[..., Any],
+    lowered: Callable[..., Any],
+    *tags: torch.Tag,
+) -> Callable[..., Any]:
+    """An operator on integers, whose kernel calls PyTorch's own. A tracer does not look inside.
+
+    TorchScript would make a constant of a `SymInt`. So it records another overload, `.tensor`,
+    which takes each size as a tensor.
+    """
+    name, _, signature = schema.partition("(")
+    sizes = [k for k, parameter in enumerate(signature.split(",")) if "SymInt" in parameter]
+
+    def with_sizes(convert: Callable[[Any], Any], args: Sequence[Any]) -> list[Any]:
+        return [convert(one) if k in sizes else one for k, one in enumerate(args)]
+
+    def from_tensors(*args: Any) -> Any:
+        return default(*with_sizes(checked_size, args))
+
+    def call(*args: Any) -> Any:
+        if torch_internals.is_jit_tracing():
+            return of_tensors(*with_sizes(_as_tensor, args))
+        return default(*args)
+
     if _FIRST_IMPORT:
         _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
-        _library.impl(name, entry_point(kernel), "CompositeExplicitAutograd")
-        torch.library.register_fake(f"numba_gelu_sum::{name}", lowered, lib=_library)
-    overload = getattr(torch.ops.numba_gelu_sum, name).default
-    LOWERED[overload] = lowered
-    return overload
+        _library.impl(name, entry_point(threads.fork_safe(kernel)), "CompositeExplicitAutograd")
+        torch.library.register_fake(f"numba_gelu_sum::{name}", fake, lib=_library)
+        _library.define(f"{name}.tensor({signature.replace('SymInt', 'Tensor')}")
+        _library.impl(f"{name}.tensor", from_tensors, "CompositeImplicitAutograd")
+    packet = getattr(torch.ops.numba_gelu_sum, name)
+    default, of_tensors = packet.default, packet.tensor
+    LOWERED.update({default: lowered, of_tensors: from_tensors})
+    return call
+
+
+def _as_tensor(size: Any) -> Tensor:
+    return size if isinstance(size, Tensor) else torch.full((), size, device="cpu")
 
 
 def prepare_for_dtensors(given: Iterable[Any]) -> None:
@@ -86,7 +114,7 @@ class Operator:
         given = {self.names[k]: options.pop(self.names[k]) for k in self._tensors}
         given = {name: tensor for name, tensor in given.items() if tensor is not None}
         dtype, of = options.pop("dtype", None), (options.pop("of", "x"), "x")[: self._results]
-        dtype = DTYPES.get(dtype, dtype)  # this and `empty` may come as text
+        dtype = DTYPES.get(dtype, dtype or None)  # this and `empty` may come as text
         if "empty" in options:
             options["empty"] = checked_empty(float(options["empty"]))
         request = self.operation.request(**options)

@@ -16,7 +16,15 @@ from torch.fx import Proxy
 from torch.overrides import handle_torch_function
 
 from . import torch_internals
-from .arguments import FLOAT, broadcasts, check_dense, checked_axes, checked_form, dtype_name
+from .arguments import (
+    FLOAT,
+    broadcasts,
+    check_dense,
+    checked_axes,
+    checked_form,
+    dtype_name,
+    integers,
+)
 from .operations.reductions import reduce
 from .operations.rescale import (
     MEAN_SLOPE,
@@ -27,7 +35,8 @@ from .operations.rescale import (
     step,
     summed_to,
 )
-from .torch_internals import takes_autograd_functions
+from .tensors import traces_our_operators
+from .torch_internals import intercepted, takes_an_autograd_function, takes_autograd_functions
 
 Axes = tuple[int, ...]
 
@@ -39,12 +48,15 @@ def rescale(x: Any, dim: Any, function: Callable[..., Any], statistic: Any, form
     dims = _checked(x, dim, statistic, form)
     if not callable(function):
         raise TypeError(f"function must be callable, got {type(function).__name__}")
-    if not (x.requires_grad and is_grad_enabled() and takes_autograd_functions()):
+    if not (x.requires_grad and is_grad_enabled() and takes_an_autograd_function(x)):
         found = _statistic(x, dims, statistic, form)
         return _rescaled(x, dims, form, *_scale_and_shift(function(found), found))
     first, second = (_Statistic.apply, _Rescaled.apply) if is_dynamo_compiling() else _APPLY
     found, outer_link, scale_link = first(x, dims, statistic, form)
     scale, shift = _scale_and_shift(function(found), scale_link)
+    too_wide = scale.dtype == torch.float64 != scale_link.dtype  # for its link to carry
+    if too_wide or not takes_an_autograd_function(scale, shift):
+        return _rescaled(x, dims, form, scale, shift)
     return second(x, scale, shift, outer_link, scale_link, dims, form)
 
 
@@ -58,7 +70,7 @@ def statistic_alone(x: Any, dim: Any, statistic: Any, form: Any) -> Tensor:
 def rescaled_alone(x: Any, dim: Any, form: str, returned: Any, statistic: Tensor) -> Tensor:
     if isinstance(x, Proxy):
         return handle_torch_function(rescaled_alone, [x], x, dim, form, returned, statistic)
-    return _rescaled(x, checked_axes(dim, x.dim()), form, *_scale_and_shift(returned, statistic))
+    return _rescaled(x, _axes(x, dim), form, *_scale_and_shift(returned, statistic))
 
 
 def _checked(x: Any, dim: Any, statistic: Any, form: Any) -> Axes:
@@ -69,7 +81,13 @@ def _checked(x: Any, dim: Any, statistic: Any, form: Any) -> Axes:
     if not isinstance(statistic, str) or statistic not in ("mean", "norm"):
         raise ValueError(f'statistic must be "mean" or "norm", got {statistic!r}')
     checked_form(form)
-    return checked_axes(dim, x.dim())
+    return _axes(x, dim)
+
+
+def _axes(x: Tensor, dim: Any) -> Axes:
+    """A TorchScript trace takes any rank, so it must keep a negative dim."""
+    axes = checked_axes(dim, x.dim())
+    return integers(dim) if traces_our_operators(x) else axes
 
 
 def _scale_and_shift(returned: Any, statistic: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -97,10 +115,17 @@ def _statistic(x: Tensor, dims: Axes, statistic: str, form: str) -> Tensor:
     if statistic == "mean":
         dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
         return reduce(x, None, dims, True, form, math.nan, dtype, None, None, None)
+    return norm_of(x, dims, form)
+
+
+def norm_of(x: Tensor, dims: Axes, form: str) -> Tensor:
+    """The L2 norm of GELU. A norm of 0 passes no gradient."""
     squares = step(SQUARE, dims, form, x=x)
-    if not squares.requires_grad and takes_autograd_functions():  # so nothing differentiates it
+    # What a tracer records may be differentiated later, even if it needs no gradient now.
+    traced = not takes_autograd_functions() if is_dynamo_compiling() else intercepted()
+    if not (squares.requires_grad or traced):
         return squares.sqrt()
-    dead = squares == 0  # where the root's slope is infinite
+    dead = squares == 0  # where the root's derivative is infinite
     return squares.masked_fill(dead, 1).sqrt().masked_fill(dead, 0)
 
 
@@ -127,7 +152,7 @@ class _Statistic(torch.autograd.Function):
             scale = x.new_zeros(())
             outer = scale.expand_as(x)
         if shift is None:  # or the function does not use it
-            shift = x.new_zeros(())
+            shift, norm = x.new_zeros(()), None
         arrays = {"x": x, "outer": outer, "scale": scale, "shift": shift}
         if norm is None:
             return step(MEAN_SLOPE, ctx.dims, ctx.form, **arrays), None, None, None
@@ -148,7 +173,7 @@ class _Rescaled(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(x, scale)
         ctx.shift_shape = None if shift is None else shift.shape
-        ctx.dims, ctx.form, ctx.shape = dims, form, link.shape
+        ctx.dims, ctx.form, ctx.shape, ctx.dtype = dims, form, link.shape, link.dtype
         return _rescaled(x, dims, form, scale, shift)
 
     @staticmethod
@@ -159,7 +184,9 @@ class _Rescaled(torch.autograd.Function):
             sums = scale_and_shift_gradients(x, outer, ctx.dims, ctx.form, for_shift)
             of_scale = summed_to(scale.shape, sums[0]) if for_scale else None
             of_shift = summed_to(ctx.shift_shape, sums[1]) if for_shift else None
-        return None, of_scale, of_shift, outer, scale.expand(ctx.shape), None, None
+        # A copy, since a hook may step a parameter before the first node has used it.
+        scale = scale.expand(ctx.shape).to(ctx.dtype, copy=True)
+        return None, of_scale, of_shift, outer, scale, None, None
 
 
 _APPLY: Any = torch_internals.apply(_Statistic), torch_internals.apply(_Rescaled)

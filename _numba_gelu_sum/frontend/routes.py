@@ -39,10 +39,10 @@ def eager(question: tuple[Any, ...], arrays: tuple[Any, ...]) -> Any:
     if ready is None:
         call, given = unpack(question, arrays)
         if not tensors.can_launch_directly(arrays):
-            call, _ = check_tensors(call, given)
+            checked, _ = check_tensors(call, given)
             _check_memory(given)
             operators.prepare_for_dtensors(arrays)
-            return through_pytorch(call, given)
+            return through_pytorch(_for_torchscript(call, checked, given["x"]), given)
         ready = tensors.plan_anew(question, call, given)
 
     plan, addresses = ready
@@ -78,6 +78,14 @@ def through_pytorch(call: Call, arrays: Tensors) -> Tensor:
     if not has_kernels(arrays["x"]) or exporting_to_onnx():
         return unfused_results(call, arrays, accurate=False)
     return call.operation.through_operator(arrays, call)
+
+
+def _for_torchscript(call: Call, checked: Call, x: Tensor) -> Call:
+    """Its traces take any rank and dtype, so they must keep a negative dim and a default dtype."""
+    if not tensors.traces_our_operators(x):
+        return checked
+    follows_x = call.dtype is None and checked.dtype == x.dtype  # autocast has not widened it
+    return call._replace(dtype=None if follows_x else checked.dtype)
 
 
 def _check_memory(arrays: Tensors) -> None:

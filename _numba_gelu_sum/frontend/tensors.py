@@ -139,6 +139,11 @@ def exporting_to_onnx() -> bool:
     )
 
 
+def traces_our_operators(x: Tensor) -> bool:
+    """Whether TorchScript is tracing, and will record a call on x as one of them."""
+    return torch_internals.is_jit_tracing() and has_kernels(x) and not exporting_to_onnx()
+
+
 def is_plain(x: Any) -> bool:
     """Whether x's bytes are its values, in memory that a kernel can read."""
     return type(x) in PLAIN and has_kernels(x) and not x.is_neg() and has_bytes(x)

@@ -47,6 +47,11 @@ def intercepted() -> bool:
     return bool(in_a_mode() or _transforms() or _jit_tracing())
 
 
+def is_jit_tracing() -> bool:
+    """Whether `torch.jit.trace` is recording, as it also does for the older ONNX exporter."""
+    return not is_dynamo_compiling() and _jit_tracing()
+
+
 def in_a_mode() -> bool:
     """The interceptors that a `recogniser` can miss: modes, the profiler and forward-mode AD."""
     return _function_modes() or _dispatch_modes() or _profiling() or _forward_ad._current_level >= 0
@@ -165,6 +170,20 @@ def takes_autograd_functions() -> bool:
     """Transforms and forward mode refuse a plain one, and an export loses its backward pass."""
     others = _transforms() or _forward_ad._current_level >= 0 or _jit_tracing()
     return not (others or torch.compiler.is_exporting())
+
+
+def takes_an_autograd_function(*tensors: Any) -> bool:
+    """The same for one of these tensors, to which forward mode matters only if they are dual."""
+    if is_dynamo_compiling() or _forward_ad._current_level < 0:
+        return takes_autograd_functions()
+    if _transforms() or _jit_tracing() or torch.compiler.is_exporting():
+        return False
+    return all(one is None or forward_ad.unpack_dual(one).tangent is None for one in tensors)
+
+
+def is_loading_a_graph(proxy: Any) -> bool:
+    """torch.fx opens a stored graph by tracing its code again, with a tracer of this name."""
+    return type(proxy.tracer).__name__ == "KeepModules"
 
 
 def try_before_dispatch(operator: Any, attempt: Callable[[Any], Any]) -> None:

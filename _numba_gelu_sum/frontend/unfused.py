@@ -4,7 +4,9 @@
 own, for exported programs and for devices that may lack float64. Both keep the limits at inf.
 """
 
+import functools
 import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -19,9 +21,22 @@ _CUBIC = 0.044715 * _LINEAR
 BLOCK = 32  # float64 terms that are added in a row
 
 
-def biased(x: Tensor, bias: Tensor | None) -> Tensor:
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    return wide if bias is None else wide + bias.to(wide.dtype)
+def working_dtype(tensors: Mapping[str, Tensor]) -> torch.dtype:
+    """As in the kernels, one float64 tensor gives the whole call that range."""
+    wide = any([one.dtype == torch.float64 for one in tensors.values()])
+    return torch.float64 if wide else torch.float32
+
+
+def biased(tensors: Mapping[str, Tensor]) -> Tensor:
+    x = tensors["x"].to(working_dtype(tensors))
+    return x + tensors["bias"].to(x.dtype) if "bias" in tensors else x
+
+
+def in_range(values: Tensor, size: int) -> Tensor:
+    """The same values, by a lookup that fails outside range(size). ONNX has no assertion."""
+    values = values.long()
+    table = torch.arange(size, device=values.device)
+    return table.index_select(0, torch.where(values < 0, size, values))
 
 
 def without_masked(values: Tensor, weight: Tensor | None) -> Tensor:
@@ -44,11 +59,24 @@ def without_masked(values: Tensor, weight: Tensor | None) -> Tensor:
     return values
 
 
-def gelu(z: Tensor, form: str, accurate: bool) -> Tensor:
-    if not accurate:  # F.gelu is NaN at -inf, and may overflow near inf
-        return torch.where(z > _FAR, z, F.gelu(torch.where(z.abs() > _FAR, 0, z), approximate=form))
+def gelu_for(x: Tensor, accurate: bool) -> Callable[[Tensor, str], Tensor]:
+    """gelu(z, form), where z is x with any bias."""
+    precision = torch.promote_types(x.dtype, torch.float32)
+    return gelu if accurate else functools.partial(_pytorchs_gelu, precision=precision)
+
+
+def gelu(z: Tensor, form: str) -> Tensor:
     t = _magnitude(z)
     return torch.where(z < 0, 0, z) - t * _tail(t, form)
+
+
+def _pytorchs_gelu(z: Tensor, form: str, precision: torch.dtype) -> Tensor:
+    """It is no more precise than x needs, since ONNX Runtime has no erf in float64."""
+    near = torch.where(z.abs() > _FAR, 0, z)  # F.gelu is NaN at -inf, and may overflow near inf
+    terms = F.gelu(near.to(precision), approximate=form).to(z.dtype)
+    if precision != z.dtype:
+        terms = torch.where(near.abs() < torch.finfo(precision).eps, near / 2, terms)
+    return torch.where(z > _FAR, z, terms)
 
 
 def slope(z: Tensor, form: str) -> Tensor:
@@ -74,18 +102,18 @@ def _tail(t: Tensor, form: str) -> Tensor:
     return 0.5 * torch.erfc(t * math.sqrt(0.5))
 
 
-def add_up(terms: Tensor, dims: tuple[int, ...], keepdim: bool, accurate: bool) -> Tensor:
-    """PyTorch's own sum may drift with the length, so an accurate one is widened or in blocks."""
+def add_up(terms: Tensor, dims: tuple[int, ...], accurate: bool) -> Tensor:
+    """Keeps `dims`. PyTorch's own sum may drift, so an accurate one is widened or in blocks."""
     if not dims:
         return terms
     if not accurate or terms.dtype != torch.float64:
-        return terms.sum(dims, keepdim, dtype=torch.float64 if accurate else None)
+        return terms.sum(dims, True, dtype=torch.float64 if accurate else None)
     for d in dims:
         terms = terms.movedim(d, -1)
         while terms.shape[-1] > BLOCK:
             terms = F.pad(terms, (0, -terms.shape[-1] % BLOCK)).unflatten(-1, (-1, BLOCK)).sum(-1)
         terms = terms.sum(-1, True).movedim(-1, d)
-    return terms if keepdim else terms.squeeze(dims)
+    return terms
 
 
 def quotient(sums: Tensor, totals: Tensor, empty: float) -> Tensor:
@@ -99,7 +127,7 @@ def gradient_terms(
 ) -> Tensor:
     """What each term adds to the gradient `of` an input. A mean's own value is its `centre`."""
     if of == "weight":
-        terms = gelu(z, form, True)
+        terms = gelu(z, form)
         if centre is not None:
             nothing = (divisor == 0) & (centre == 0)
             incoming, divisor = torch.where(nothing, 0, incoming), torch.where(nothing, 1, divisor)
@@ -115,7 +143,7 @@ def summed_to(model: Tensor, terms: Tensor) -> Tensor:
     """Over the axes along which that was broadcast."""
     shape = with_rank(model, terms.dim()).shape
     shared = [d for d, size in enumerate(shape) if not may_hold(size != 1)]
-    return add_up(terms, tuple(shared), True, True).reshape(model.shape)
+    return add_up(terms, tuple(shared), True).reshape(model.shape)
 
 
 def with_rank(tensor: Tensor, rank: int, at: int = 0) -> Tensor:

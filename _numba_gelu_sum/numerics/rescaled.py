@@ -5,7 +5,10 @@ RESCALED      g * gain + shift
 GAIN_SLOPE    incoming * g
 SHIFT_SLOPE   incoming
 MEAN_SLOPE    gelu'(x) * (incoming * gain + shift * scale)
-NORM_SLOPE    gelu'(x) * (incoming * gain + shift / norm * g), where a norm of 0 passes nothing
+NORM_SLOPE    gelu'(x) * (incoming * gain + shift / norm * g)
+
+In the last, a norm or a shift of 0 passes nothing, whatever the others hold. A compiled backward
+pass has only that shift to say that the statistic went unused.
 """
 
 from collections.abc import Mapping
@@ -50,8 +53,9 @@ def adder(
         return multiply_add(slope(x(load, j)), outer, running)
 
     def norm_slope(running: Any, load: Any, j: Any) -> Any:
-        share = select(norm(load, j) == zero, zero, shift(load, j) * reciprocal(norm(load, j)))
-        outer = multiply_add(incoming(load, j), gain(load, j), share * value(x(load, j)))
+        share = shift(load, j) * reciprocal(norm(load, j)) * value(x(load, j))
+        passes = (norm(load, j) != zero) & (shift(load, j) != zero)
+        outer = multiply_add(incoming(load, j), gain(load, j), select(passes, share, zero))
         return multiply_add(slope(x(load, j)), outer, running)
 
     adders = {

@@ -45,6 +45,9 @@ def filler(variant: Variant, arithmetic: CudaArithmetic) -> Function:
         for k in range(4):
             words[k] = plan.empty
         bad = False
+        if first == 0:
+            offsets, step, _, _ = table(addresses, plan)
+            bad = (read(offsets) != 0) | (read(offsets + plan.sums * step) != plan.rows)
         for k in range(FILLS):
             bad |= lengths[k] < 0
             if lengths[k] == 0 and index(first + k * hop) < plan.all_cells:

@@ -80,7 +80,7 @@ def _through_operator(tensors: Tensors, call: Call) -> Any:
     (divisor, dim, keepdim, form, empty), x, of = call.request, tensors["x"], call.of
     if divisor is None and not of and hasattr(x, "device_mesh"):
         return _sharded_mean(tensors, call)
-    options = divisor, list(dim), keepdim, form
+    options = divisor, list(integers(dim)), keepdim, form
     others = tensors.get("weight"), tensors.get("bias")
     dense = "weight" not in tensors and "bias" not in tensors
     if of and dense:
@@ -88,7 +88,7 @@ def _through_operator(tensors: Tensors, call: Call) -> Any:
     if of:
         operator = weighted_backward if len(of) == 1 else weighted_backward_pair
         return operator(tensors["incoming"], x, *options, *others, of[0])
-    if empty == empty or exports_dtype_as_text():
+    if empty == empty or call.dtype is None or exports_dtype_as_text():
         text = as_text(empty, call.dtype)
         if dense:
             return with_text(x, *options, *text)
@@ -104,7 +104,7 @@ def _sharded_mean(tensors: Tensors, call: Call) -> Tensor:
     count = math.prod([x.shape[d] for d in request.dim])
     if weight is None and count:
         return _through_operator(tensors, call._replace(request=request._replace(divisor=count)))
-    wide = torch.promote_types(x.dtype, torch.float32)
+    wide = torch.promote_types(unfused.working_dtype(tensors), call.dtype)
     sums = _through_operator(tensors, Call(REDUCE, request._replace(divisor=1), wide))
     totals = unfused.with_rank(sums.new_zeros(()) if weight is None else weight, x.dim())
     for d in reversed(request.dim):  # an axis at a time, and never expanded to x's size
@@ -114,16 +114,19 @@ def _sharded_mean(tensors: Tensors, call: Call) -> Tensor:
 
 
 def _unfused(tensors: Tensors, request: Request, accurate: bool) -> Tensor:
-    z, weight = unfused.biased(tensors["x"], tensors.get("bias")), tensors.get("weight")
-    terms = unfused.gelu(unfused.without_masked(z, weight), request.approximate, accurate)
+    z, weight = unfused.biased(tensors), tensors.get("weight")
+    gelu = unfused.gelu_for(tensors["x"], accurate)
+    terms = gelu(unfused.without_masked(z, weight), request.approximate)
     terms = terms if weight is None else terms * weight.to(z.dtype)
-    sums = unfused.add_up(terms, request.dim, request.keepdim, accurate)
+    # The axes stay until the end, since ONNX's older exporter computes 0-d tensors in float32.
+    sums = unfused.add_up(terms, request.dim, accurate)
     divisor = _divisor(z, weight, request, accurate)
-    return unfused.quotient(sums, divisor, request.empty) if request.mean else sums / divisor
+    result = unfused.quotient(sums, divisor, request.empty) if request.mean else sums / divisor
+    return result if request.keepdim else result.reshape(result_shape(z.shape, request.dim, False))
 
 
 def _unfused_gradient(tensors: Tensors, request: Request, of: str) -> Tensor:
-    z, weight = unfused.biased(tensors["x"], tensors.get("bias")), tensors.get("weight")
+    z, weight = unfused.biased(tensors), tensors.get("weight")
     z, incoming = unfused.without_masked(z, weight), tensors["incoming"].to(z.dtype)
     for d in () if request.keepdim else request.dim:
         incoming = incoming.unsqueeze(d)
@@ -139,7 +142,7 @@ def _unfused_gradient(tensors: Tensors, request: Request, of: str) -> Tensor:
 def _divisor(z: Tensor, weight: Tensor | None, request: Request, accurate: bool) -> Tensor:
     if request.mean and weight is not None:
         weights = weight.to(z.dtype).expand_as(z)
-        return unfused.add_up(weights, request.dim, request.keepdim, accurate)
+        return unfused.add_up(weights, request.dim, accurate)
     count = math.prod([z.shape[d] for d in request.dim])
     return z.new_ones(()) * (count if request.divisor is None else request.divisor)
 

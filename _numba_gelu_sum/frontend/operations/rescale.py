@@ -74,15 +74,16 @@ def _through_operator(tensors: Tensors, call: Call) -> Tensor:
 
 
 def _unfused(tensors: Tensors, request: Step, accurate: bool) -> Tensor:
-    (term, dim, form), z = request, unfused.biased(tensors["x"], None)
-    g, given = unfused.gelu(z, form, accurate), {n: one.to(z.dtype) for n, one in tensors.items()}
+    (term, dim, form), z = request, unfused.biased(tensors)
+    g = unfused.gelu_for(tensors["x"], accurate)(z, form)
+    given = {name: one.to(z.dtype) for name, one in tensors.items()}
     if term in (IDENTITY, SQUARE):
-        return unfused.add_up(g * g if term == SQUARE else z, dim, True, accurate)
+        return unfused.add_up(g * g if term == SQUARE else z, dim, accurate)
     if term == RESCALED:
         return g * given["scale"] + given["shift"] if "shift" in given else g * given["scale"]
     outer = given["outer"]
     if term not in _STORED:
-        sums = [unfused.add_up(terms, dim, True, accurate) for terms in (outer * g, outer)]
+        sums = [unfused.add_up(terms, dim, accurate) for terms in (outer * g, outer)]
         return torch.stack(sums) if term == SHIFT_SLOPE else sums[0]
     if term == MEAN_SLOPE:
         through_statistic = given["shift"] / math.prod([z.shape[d] for d in dim])

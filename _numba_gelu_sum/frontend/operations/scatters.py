@@ -21,11 +21,14 @@ def reduce(
     """The options are `mean`, `approximate`, `empty` and `dtype`."""
     if not isinstance(x, Tensor) or hasattr(x, "device_mesh"):
         raise TypeError(f"x must be a tensor on one device, got {type(x).__name__}")
+    if isinstance(index, Grouping) and size is not None:
+        size = checked_size(size)
+        if not may_hold(size == index.size):
+            raise ValueError(f"size must be the grouping's, {index.size}, got {size}")
     if not isinstance(index, Grouping) or not (source is None or isinstance(source, Grouping)):
         index, source = _from_plain(x, index, size, source)
-    if size is not None and not may_hold(checked_size(size) == index.size):
-        raise ValueError(f"size must be the grouping's, {index.size}, got {size}")
-    arrays = {"x": x, "index": index._index, "order": index._order, "offsets": index._offsets}
+    # In the order of the operator's schema, so that every route saves them alike for a checkpoint.
+    arrays = {"x": x, "offsets": index._offsets, "index": index._index, "order": index._order}
     if isinstance(source, Grouping):
         arrays["source"], arrays["source_order"] = source._index, source._order
         arrays["source_offsets"] = source._offsets

@@ -132,7 +132,7 @@ def _through_operator(tensors: Tensors, call: Call) -> Any:
         return operator(tensors["incoming"], *shared, *others, of[0])
     if of:
         return gelu_segment_reduce_backward(tensors["incoming"], *shared)
-    if -math.inf < empty < math.inf and not exports_dtype_as_text():
+    if -math.inf < empty < math.inf and call.dtype is not None and not exports_dtype_as_text():
         return gelu_segment_reduce(*shared, check, empty, call.dtype)
     return with_text(*shared, check, *as_text(empty, call.dtype))
 
@@ -145,6 +145,8 @@ def _batched(tensors: Tensors, call: Call, varying: Container[str]) -> tuple[Any
         each = [_through_operator(sample, call) for sample in samples]
         stacks = zip(*each, strict=True) if len(call.of) > 1 else [each]
         return as_returned([torch.stack([*stack]) for stack in stacks]), 0
+    if not len(x):  # it has no offsets to check, and zeros stand in for them
+        call = call._replace(request=call.request._replace(check=False))
     columns = {}
     for name, one in tensors.items():
         if name in indices:

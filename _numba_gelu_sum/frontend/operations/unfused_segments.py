@@ -11,14 +11,18 @@ from ...core.segments import SegmentRequest, check_offsets
 from .. import unfused
 from ..operation import Tensors
 from ..tensors import has_kernels
+from ..torch_internals import is_jit_tracing
 from ..unfused import BLOCK
 
 
 def result(tensors: Tensors, request: SegmentRequest, accurate: bool) -> Tensor:
-    if request.check and not has_kernels(tensors["x"]):
-        check_offsets(tensors["offsets"].cpu().numpy(), tensors["x"].shape[0])
+    x = tensors["x"]
+    if request.check and not has_kernels(x):
+        check_offsets(tensors["offsets"].cpu().numpy(), x.shape[0])
+    elif request.check and not accurate:  # a lowered program must check them itself
+        tensors = {**tensors, "offsets": _checked(tensors["offsets"], x.shape[0])}
     groups, z, weight = _edges(tensors, accurate)
-    terms = unfused.gelu(z, request.approximate, accurate)
+    terms = unfused.gelu_for(x, accurate)(z, request.approximate)
     sums = _add_up(tensors, groups, terms if weight is None else terms * weight, accurate)
     if not request.mean:
         return sums
@@ -45,13 +49,19 @@ def gradient(tensors: Tensors, request: SegmentRequest, of: str) -> Tensor:
     return unfused.summed_to(tensors[of], terms)
 
 
+def _checked(offsets: Tensor, rows: int) -> Tensor:
+    """Bad ones lead to a lookup that is out of range."""
+    faults = (offsets[1:] < offsets[:-1]).sum() + (offsets[0] != 0) + (offsets[-1] != rows)
+    return unfused.in_range(torch.where(faults > 0, -1, offsets), rows + 1)
+
+
 def _edges(tensors: Tensors, accurate: bool) -> tuple[Tensor, Tensor, Tensor | None]:
     """Each edge's group, x + bias and weight. Outside the segments those two are 0."""
     x, offsets, weight = tensors["x"], tensors["offsets"], tensors.get("weight")
-    wide = torch.promote_types(x.dtype, torch.float32)
+    wide = unfused.working_dtype(tensors)
     if "source" in tensors:  # its gradient is a sum, which must not drift either
         x = x.to(torch.float64 if accurate else wide)[tensors["source"].long()].to(wide)
-    z = unfused.biased(x, tensors.get("bias"))
+    z = unfused.biased({**tensors, "x": x})
     weight = None if weight is None else unfused.with_rank(weight, z.dim())
     if "index" in tensors:
         groups = tensors["index"].long() + 1
@@ -75,14 +85,25 @@ def _totals(
 
 def _add_up(tensors: Tensors, groups: Tensor, terms: Tensor, accurate: bool) -> Tensor:
     length = tensors["offsets"].shape[0] + 1
-    if not accurate:  # ONNX's older exporter would make `scatter_add` overwrite, before opset 16
-        sums = terms.new_zeros((length, *terms.shape[1:]))
-        return sums.scatter_reduce(0, _as_rows(groups, terms).expand_as(terms), terms, "sum")[1:-1]
+    if not accurate:
+        return _scatter_add(groups, terms, length)[1:-1]
     if terms.dtype == torch.float64:
         if "order" in tensors:
             groups, terms = groups[tensors["order"]], terms[tensors["order"]]
         groups, terms = _in_blocks(groups, terms, length)
     return _add_at(groups, terms.double(), length)[1:-1]
+
+
+def _scatter_add(groups: Tensor, terms: Tensor, length: int) -> Tensor:
+    sums, rows = terms.new_zeros((length, *terms.shape[1:])), _as_rows(groups, terms)
+    if not is_jit_tracing():
+        return sums.scatter_add(0, rows.expand_as(terms), terms)
+    # ONNX's older exporter makes `scatter_add` overwrite before opset 16, where it refuses
+    # `scatter_reduce`. But it declares that one's result to be 1-d, so we make that true.
+    columns = torch.arange(sums[0].numel(), device=terms.device)
+    positions = groups[:, None] * columns.shape[0] + columns
+    flat = sums.flatten().scatter_reduce(0, positions.flatten(), terms.flatten(), "sum")
+    return flat.view(sums.shape)
 
 
 def _in_blocks(groups: Tensor, terms: Tensor, most: int) -> tuple[Tensor, Tensor]:
