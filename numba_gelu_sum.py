@@ -331,7 +331,10 @@ def gelu_rescale(
 
 def _fx(*arrays: Any) -> list[Proxy]:
     """torch.fx's stand-ins among the arrays. It records a call that has any as a whole."""
-    return [array for array in arrays if isinstance(array, Proxy)]
+    for array in arrays:  # a quick look first, since every call with a weight comes here
+        if array is not None and type(array) is not Tensor:
+            return [array for array in arrays if isinstance(array, Proxy)]
+    return []
 
 
 def _record_in_fx(function: Any, x: Any, dim: _Dim, keepdim: bool, **options: Any) -> Any:

@@ -7,7 +7,7 @@ import torch
 
 from .core import operands, passes, program
 from .core.operands import ITEMSIZE, View
-from .frontend import backends, other_arrays, tensors, torch_internals
+from .frontend import backends, interfaces, other_arrays, tensors, torch_internals
 from .frontend.arguments import NAMES
 from .frontend.operation import Call, check_shapes, check_tensors
 from .frontend.operations.reductions import REDUCE
@@ -20,7 +20,8 @@ def explain(x: Any, dim: Any, weight: Any, bias: Any) -> str:
     call = Call(REDUCE, passes.Request(1, dim, False, "none"), None)
     if not isinstance(x, torch.Tensor):
         arrays = other_arrays.describe_all(REDUCE, [*given], [*given.values()])
-        views = {one.view.array: one.view for one in arrays}
+        named = zip(given, arrays, strict=True)
+        views = {name: interfaces.view_of(name, one.dtype, *one.layout) for name, one in named}
         return _in_words(views, *check_shapes(call, views, views["x"].dtype), arrays[0].device)
     checked = check_tensors(call, given)
     if not tensors.has_kernels(x):
@@ -36,10 +37,11 @@ def _in_words(inputs: dict[str, View], call: Call, shape: tuple[int, ...], devic
     out = operands.dense_view("out", NAMES[call.dtype], shape)
     where = "cpu" if device == backends.CPU else f"cuda:{device}"
     lines = {"job": f"{x.shape} {x.dtype} on {where}, dim {request.dim} -> {out.shape}"}
-    planned = passes.forward(inputs | {"out": out}, request)
+    backend = backends.backend(device)
+    planned = passes.forward(inputs | {"out": out}, request, backend.fuses)
     lines["kernel"], read, scratch = "none; the result is empty", 0, "0 bytes"
     if planned:
-        launch = backends.backend(device).plan(planned[-1])[0]  # any before it add up weights
+        launch = backend.plan(planned[-1])[0]  # any before it add up weights
         lines |= launch.describe()
         read = sum(map(_distinct_bytes, inputs.values()))
         scratch = f"{program.partials_start(planned) + launch.partial_bytes:,} bytes"

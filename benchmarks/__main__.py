@@ -24,7 +24,7 @@ from _numba_gelu_sum.core.operands import ceil_div
 from _numba_gelu_sum.numerics.coefficients import FITS
 from numba_gelu_sum import __version__, explain, gelu_sum
 
-from . import convnext, examples, graphs, rescale, routes, segments, timing, waits, weighted
+from . import convnext, examples, graphs, loops, rescale, routes, segments, timing, waits, weighted
 from .cases import Case, cpu_cases, gpu_cases, step
 
 Piece = tuple[Tensor, ...]
@@ -193,7 +193,7 @@ def main() -> None:
         "--groups",
         nargs="+",
         help="small routes examples forward training weighted segments medium forms awkward random "
-        "scaling start graphs rescale convnext; and waits, which is not run otherwise",
+        "scaling start loops graphs rescale convnext; and waits, which is not run otherwise",
     )
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     parser.add_argument(
@@ -234,6 +234,10 @@ def main() -> None:
             for row in routes.measure(device, options.seed, with_compile):
                 report["routes"].append(row)
                 print("{route}: ours {ours:.1f}  eager {eager:.1f} us".format(**row), flush=True)
+        if wanted("loops"):
+            for row in loops.measure(device, options.seed):
+                report["cases"].append(row | {"threads": thread_counts[-1]})
+                print(loops.summary(row), flush=True)
         if device == "cuda" and with_compile and wanted("examples"):
             for dtype, name in itertools.product(("bfloat16", "float32"), examples.NAMES):
                 report["cases"].append(examples.run(name, dtype))

@@ -16,15 +16,16 @@ from . import timing, waits
 from .cases import agrees
 
 _BLOCKS = "ConvNeXtBlock", "ConvNextV2Layer"
+_CONFIGS = {"tiny": {}, "nano": {"depths": [2, 2, 8, 2], "hidden_sizes": [80, 160, 320, 640]}}
 
 
-def build(library: str) -> nn.Module:
+def build(library: str, size: str = "tiny") -> nn.Module:
     """With random weights, in the layout in which its convolutions are fastest."""
     module = importlib.import_module(library)
     if library == "timm":
-        model = module.create_model("convnextv2_tiny")
+        model = module.create_model(f"convnextv2_{size}")
     else:
-        model = module.ConvNextV2Model(module.ConvNextV2Config())
+        model = module.ConvNextV2Model(module.ConvNextV2Config(**_CONFIGS[size]))
     for name, parameter in model.named_parameters():
         if ".grn." in name:  # they start at zero
             nn.init.normal_(parameter, std=0.3)

@@ -215,11 +215,15 @@ def cuda_plan(job, multiprocessors=132):
     return planner.plan(job, tuning(multiprocessors))
 
 
+def cuda_fuses(job):
+    return planner.fuses(job, tuning())
+
+
 class PlanningBackend:
     """Keeps its launches, and compiles nothing."""
 
     def __init__(self, plan):
-        self.plan, self.launches = plan, []
+        self.plan, self.launches, self.run = plan, [], None
 
     def load(self, launch, sources):
         self.launches.append(launch)
@@ -246,7 +250,7 @@ def forward_job(x, dim, form="none", dtype=None):
     request = request_for(len(x.shape), dim, form=form)
     shape = operands.result_shape(x.shape, request.dim, False)
     out = operands.dense_view("out", dtype or x.dtype, shape)
-    (job,) = passes.forward({"x": x, "out": out}, request)
+    (job,) = passes.forward({"x": x, "out": out}, request, cuda_fuses)
     return job
 
 
@@ -259,7 +263,7 @@ def gpu_plan(shape, dim, dtype="float32", form="none", multiprocessors=132, targ
 def backward_job(dtype):
     shapes = {"x": (4, 64), "out": (4, 64), "incoming": (64,)}
     views = {name: operands.dense_view(name, dtype, shape) for name, shape in shapes.items()}
-    (job,) = passes.backward(views, passes.Request(1, (0,), False, "none"))
+    (job,) = passes.backward(views, passes.Request(1, (0,), False, "none"), "x", cuda_fuses)
     return job
 
 

@@ -18,13 +18,13 @@ from unittest import mock
 import numba
 import numpy as np
 import torch
-from cases import request_for, tuned, tuning, views_of
+from cases import cuda_fuses, request_for, tuned, tuning, views_of
 
 from _numba_gelu_sum.core import passes, program, segments
 from _numba_gelu_sum.core.operands import ITEMSIZE, extent, result_shape
 from _numba_gelu_sum.cuda import families, planner
 from _numba_gelu_sum.cuda.runtime import parameters
-from _numba_gelu_sum.frontend import backends
+from _numba_gelu_sum.frontend import backends, routes
 from _numba_gelu_sum.frontend import tensors as direct
 from _numba_gelu_sum.numerics.arithmetic import WORD, Arithmetic
 
@@ -181,7 +181,8 @@ class _Cuda:
 def _unpacked(launch):
     """The arguments, read back from the bytes that a GPU would get."""
     dtypes = parameters.parameter_types(launch)
-    packed = parameters.Parameters(launch).pack(launch)
+    layout = parameters.Parameters(launch)
+    packed = struct.pack(layout.codes, *layout.values(launch))
     values = iter(struct.unpack_from(parameters._codes(dtypes), packed))
 
     def take(dtype):
@@ -266,12 +267,15 @@ class _Backend:
     def plan(self, job):
         return planner.plan(job, tuning(4)._replace(plain_terms=-1))  # the simulator tests that one
 
-    def fuses(self, job):
-        return planner.fuses(job, tuning())
+    fuses = staticmethod(cuda_fuses)
 
     def load(self, launch, sources):
         self.launches.append(launch)
-        return lambda stream, given: _run(launch, [given[k] + offset for k, offset in sources])
+        return launch, sources
+
+    def run(self, commands, stream, addresses):
+        for launch, sources in commands:
+            _run(launch, [addresses[k] + offset for k, offset in sources])
 
     def sets_alarm(self, run, stream):
         alarm = ctypes.c_int32()
@@ -286,20 +290,23 @@ class _Backend:
 @contextlib.contextmanager
 def in_place_of_the_cpu():
     """Have calls on CPU tensors run the GPU's kernels."""
-    run, allocate = direct.TensorPlan.run, direct.allocate_on_cpu
+    recall, allocate = direct.recall, direct.allocate_on_cpu
 
     def register(tensor):
         _regions.append((tensor.data_ptr(), tensor.data_ptr() + extent(views_of(x=tensor)["x"])[1]))
         return tensor
 
-    def run_within_bounds(plan, addresses):
-        _regions[:] = [(at, at + one[-1]) for at, one in zip(addresses, plan.memory, strict=True)]
-        plan.allocate = lambda *layout: register(allocate(*layout).fill_(99))
-        return run(plan, addresses)
+    def recall_with_bounds(question, tensors, *found):
+        _regions.clear()
+        return recall(question, [*map(register, tensors)], *found)
 
     with (
         mock.patch.object(backends, "backend", lambda device: _Backend()),
-        mock.patch.object(direct.TensorPlan, "run", run_within_bounds),
+        mock.patch.object(direct, "recall", recall_with_bounds),
+        mock.patch.object(routes, "recall", recall_with_bounds),
+        mock.patch.object(
+            direct, "allocate_on_cpu", lambda *how: register(allocate(*how).fill_(99))
+        ),
         tuned(),  # which forgets all plans, before and after
     ):
         yield
@@ -307,7 +314,7 @@ def in_place_of_the_cpu():
 
 def _emulate(jobs_of, request, **tensors):
     def build(backend, views, request):
-        return program.build(backend, jobs_of(views, request), views)
+        return program.build(backend, jobs_of(views, request, fuses=cuda_fuses), views)
 
     return _emulate_program(build, request, **tensors)
 
@@ -323,7 +330,7 @@ def _emulate_program(build, request, **tensors):
     _regions[:] = [
         (start, start + length) for start, length in zip(addresses, lengths, strict=True)
     ]
-    compiled.run(0, addresses if compiled.scratch_bytes else addresses[:-1])
+    compiled.run(compiled.commands, 0, addresses if compiled.scratch_bytes else addresses[:-1])
     return backend.launches
 
 
@@ -346,9 +353,7 @@ def gradient_pair(incoming, x, dim, mean, of, **others):
     """The gradient of an operand, x's, and the launches that made both."""
     out, of_x = (torch.full_like(tensor, torch.nan) for tensor in (others[of], x))
     request = request_for(x.dim(), dim, mean, "none")
-    jobs_of = functools.partial(
-        passes.backward, of=of, fuses=lambda job: planner.fuses(job, tuning())
-    )
+    jobs_of = functools.partial(passes.backward, of=of)
     tensors = {"x": x, "out": out, "incoming": incoming, **others, "stored": of_x}
     return out, of_x, _emulate(jobs_of, request, **tensors)
 

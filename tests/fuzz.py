@@ -1,6 +1,7 @@
 """Random calls of the public functions, checked against float64 and repeated for equal bits.
 
-The repeats take other routes, and one case in eight is a traced or exported program instead.
+The repeats take other routes. One case in eight is a traced or exported program instead, and one is
+a sequence of sizes.
 A case follows from its seed alone, and a failure prints the command that replays it.
 """
 
@@ -19,6 +20,7 @@ import graph_cases
 import rescale_cases
 import torch
 from fuzz_programs import Program
+from fuzz_sequences import Sequence
 from routes import DIRECT, Routes
 
 from _numba_gelu_sum import reference
@@ -35,12 +37,13 @@ SIZES = {
 class Case:
     """A `quick` one keeps to small sizes on a CPU and to few dtypes, so that little compiles."""
 
-    def __init__(self, seed, device, quick):
+    def __init__(self, seed, device, quick, resize=list):
         self.draw, self.device, self.quick = random.Random(seed), device, quick
         torch.manual_seed(seed)
         draw, sizes = self.draw, SIZES[device][: 3 if quick and device == "cpu" else None]
         self.dtype = draw.choice(FLOATS[:2] * 2 + ([] if quick else FLOATS[2:]))
-        self.mean, shape = draw.random() < 0.5, self.shape(2 ** draw.uniform(*draw.choice(sizes)))
+        self.mean, elements = draw.random() < 0.5, 2 ** draw.uniform(*draw.choice(sizes))
+        shape = resize(self.shape(elements))
         self.options = {"approximate": "tanh" if self.rarely() else "none"}
         if self.mean:
             self.options["empty"] = draw.choice([math.nan, 0.0, -1.5])
@@ -198,10 +201,20 @@ class Case:
             return reference.gradient_error(got, x, incoming, self.dim, of=name, **given, **options)
         return reference.segment_gradient_error(got, x, offsets, incoming, **options)
 
-    def check(self):
+    def train_some(self):
         floats = [tensor for tensor in self.inputs.values() if tensor.is_floating_point()]
         for tensor in [one for one in floats if self.draw.random() < 0.8] or floats:
             tensor.requires_grad_()
+
+    def assert_same_bits(self, incoming, outcomes, routes=DIRECT):
+        for name, again in self.call(incoming, routes)[1].items():
+            same = (again == outcomes[name]) & (again.signbit() == outcomes[name].signbit())
+            same |= again.isnan() & outcomes[name].isnan()
+            assert again.stride() == outcomes[name].stride()
+            assert same.all(), f"{name}: {(~same).sum()} changed their bits by {routes}"
+
+    def check(self):
+        self.train_some()
         incoming, outcomes = self.call()
         assert outcomes["result"].dtype == self.result_dtype
         assert self.rescales or outcomes["result"].is_contiguous()
@@ -213,11 +226,7 @@ class Case:
             for other_threads in (1, self.draw.choice([3, 4, 7])):
                 torch.set_num_threads(other_threads if self.device == "cpu" else threads)
                 self.normal(1 << 20 if self.device == "cuda" else 1).erf_()  # stirs the registers
-                routes = Routes.drawn(self.draw)
-                for name, again in self.call(incoming, routes)[1].items():
-                    same = (again == outcomes[name]) & (again.signbit() == outcomes[name].signbit())
-                    same |= again.isnan() & outcomes[name].isnan()
-                    assert same.all(), f"{name}: {(~same).sum()} changed their bits by {routes}"
+                self.assert_same_bits(incoming, outcomes, Routes.drawn(self.draw))
         finally:
             torch.set_num_threads(threads)
 
@@ -232,7 +241,10 @@ class Case:
 
 def failure(seed, device, quick):
     """What went wrong and how to replay it, or None."""
-    case = (Program if seed % 8 == 7 else Case)(seed, device, quick)
+    if seed % 8 == 3:
+        case = Sequence(seed, functools.partial(Case, seed, device, quick), 8 if quick else 16)
+    else:
+        case = (Program if seed % 8 == 7 else Case)(seed, device, quick)
     try:
         case.check()
     except Exception:

@@ -1,6 +1,7 @@
 """Every kernel family compiles to the instructions it is meant to have. No GPU is needed."""
 
 import re
+import struct
 
 import numba
 import numpy as np
@@ -12,6 +13,7 @@ from cases import (
     TRANSPOSED,
     PlanningBackend,
     backward_job,
+    cuda_fuses,
     cuda_plan,
     gpu_launches,
     gpu_plan,
@@ -49,7 +51,7 @@ def compiled(planned, capability):
     for alignment, bits, length in re.findall(pattern, entry[: entry.index(")")]):
         size = int(bits) // 8
         offset += -offset % int(alignment or size) + size * int(length or 1)
-    assert offset == len(launch.parameters_of(planned).pack(planned))
+    assert offset == struct.calcsize(launch.parameters_of(planned).codes)
     return text
 
 
@@ -92,8 +94,14 @@ def test_the_general_kernel_uses_float64_only_to_read_or_write_it(capability):
     assert not re.search(r"\b(ld|st)\.local|\batom\.|\bred\.", text)
 
 
-@pytest.mark.parametrize("target", ["float16", "bfloat16", "float64"])
-@pytest.mark.parametrize("source", ["float16", "float64"])
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [
+        *(("float16", target) for target in ("float16", "bfloat16", "float32")),
+        *(("float64", target) for target in ("float16", "bfloat16", "float64")),
+        ("float32", "float64"),
+    ],
+)
 def test_other_result_dtypes_are_stored_in_the_widest_pieces(source, target):
     (planned,) = gpu_plan((16, 64), 0, source, target=target)[1]
     outputs = 16 // getattr(torch, source).itemsize  # of a thread, which stores them together
@@ -130,7 +138,11 @@ def test_kernels_with_more_operands_stay_in_float32_registers(shape, dim, of, ca
     given = {"x": x, "weight": x[..., :1].clone(), "bias": torch.empty(shape[-1])}
     views = views_of(**given, incoming=x.sum(dim), out=given.get(of, x.sum(dim)))
     request = passes.Request(None, (dim,), False, "none")
-    jobs = passes.backward(views, request, of) if of else passes.forward(views, request)
+    jobs = (
+        passes.backward(views, request, of, cuda_fuses)
+        if of
+        else passes.forward(views, request, cuda_fuses)
+    )
     text = compiled(cuda_plan(jobs[-1])[0], capability)
     assert "ex2.approx" in text and not re.search(r"\.f64|\b(ld|st)\.local", text)
 
@@ -167,7 +179,7 @@ def test_segment_kernels_load_wide_and_stay_in_float32_registers(dtype, capabili
 def test_kernels_for_awkward_layouts_stay_in_float32_registers(case, capability):
     x, request = case.tensor(torch.bfloat16, "cpu"), passes.Request(1, (0,), False, "none")
     incoming = x.sum(0).contiguous()
-    (job,) = passes.backward(views_of(x=x, out=x, incoming=incoming), request)
+    (job,) = passes.backward(views_of(x=x, out=x, incoming=incoming), request, "x", cuda_fuses)
     for planned in (*gpu_launches(x, 0), *cuda_plan(job)):
         assert not re.search(r"\.f64|\b(ld|st)\.local", compiled(planned, capability))
 
@@ -237,7 +249,7 @@ def test_a_miscompiled_kernel_is_never_assembled(monkeypatch):
 def test_the_loop_that_nvvm_once_miscompiled():
     x, bias = torch.empty(64, 133313), torch.empty(133313)
     request = passes.Request(1, (0,), False, "none")
-    (job,) = passes.forward(views_of(x=x, out=bias, bias=bias), request)
+    (job,) = passes.forward(views_of(x=x, out=bias, bias=bias), request, cuda_fuses)
     assert not ptx_check.read_before_written(compiled(cuda_plan(job)[0], (9, 0)))
 
 

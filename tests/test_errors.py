@@ -50,6 +50,13 @@ def test_bad_x(a, name):
     assert out.tolist() == [7, 7, 7]
 
 
+@pytest.mark.parametrize("name", ["sparse", "csr", "nested", "jagged", "masked"])
+def test_a_bad_weight_after_a_good_one(a, name):
+    assert gelu_sum(a, weight=a / a).tolist() == [19, 21, 23]
+    with pytest.raises(TypeError, match=r"^weight.* got "):
+        gelu_sum(a, weight=BAD_X[name][1](a))
+
+
 @pytest.mark.parametrize(
     ("error", "argument", "value"),
     [

@@ -1,6 +1,5 @@
 """The general kernel is right for any small job, and so a program waits for few compiles."""
 
-import functools
 import random
 
 import pytest
@@ -10,11 +9,11 @@ from cases import (
     FAMILIES,
     assert_right,
     assert_right_gradient,
+    cuda_fuses,
     cuda_plan,
     layouts,
     request_for,
     strided_tensor,
-    tuning,
     views_of,
     weighted_layouts,
     weighted_tensors,
@@ -23,7 +22,6 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from _numba_gelu_sum.core import passes
-from _numba_gelu_sum.cuda import planner
 from benchmarks.waits import SCENARIOS
 
 
@@ -31,24 +29,30 @@ def variants_of_a_step(x, dim, mean, **others):
     """Of a forward pass, and of a backward pass for each input that is trained."""
     inputs = {"x": x} | {name: one for name, one in others.items() if one is not None}
     request, result = request_for(x.dim(), dim, mean), x.new_empty(x.to("meta").sum(dim).shape)
-    jobs = passes.forward(views_of(**inputs, out=result), request)
-    fuses = functools.partial(planner.fuses, tuning=tuning())
+    jobs = passes.forward(views_of(**inputs, out=result), request, cuda_fuses)
     trained = [name for name in others if name in inputs and inputs[name].requires_grad]
     for of in trained or ["x"]:
         stored = {"stored": x} if [of] == trained[:1] else {}
         views = views_of(**inputs, incoming=result, out=inputs[of], **stored)
-        jobs += passes.backward(views, request, of, fuses)
+        jobs += passes.backward(views, request, of, cuda_fuses)
     return {launch.variant for job in jobs for launch in cuda_plan(job)}
 
 
-@pytest.mark.parametrize(("batch", "width"), [(32, 768), (8, 1024), (64, 512)])
+@pytest.mark.parametrize(("batch", "width"), [(32, 768), (24, 1024), (64, 512)])
 def test_masked_training_needs_three_kernels_and_pauses_once_whatever_the_lengths(batch, width):
     bias, needs = torch.empty(width).bfloat16().requires_grad_(), set()
     for length in range(4, 1200, 3):
         x, mask = bias.new_empty(batch, length, width), torch.ones(batch, length, 1).bool()
         needs.add(frozenset(variants_of_a_step(x, 1, True, weight=mask, bias=bias)))
-    small, large = sorted(needs, key=len)
-    assert small < large and len(large) == 3
+    assert [*map(len, needs)] == [3]
+
+
+def test_a_masked_mean_counts_its_mask_in_its_one_launch():
+    for length in range(16, 300, 7):
+        x, mask = torch.empty(32, length, 640).bfloat16(), torch.empty(32, length, 1).bool()
+        views = views_of(x=x, weight=mask, out=x[:, 0].clone())
+        (job,) = passes.forward(views, request_for(3, 1, True), cuda_fuses)
+        assert [launch.variant.family for launch in cuda_plan(job)] == ["columns"]
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -98,7 +98,7 @@ def test_a_rocm_build_gets_pytorchs_own_expression(monkeypatch):
     plans.clear()
     assert torch.equal(gelu_sum(x), F.gelu(x).sum(0)) and "PyTorch's own" in explain(x)
     torch.testing.assert_close(gelu_segment_sum(x, offsets_of([5], "cuda"))[0], gelu_sum(x))
-    assert not plans.by_layout
+    assert not plans.classes
 
 
 def test_a_rocm_build_is_traced_without_our_operators(monkeypatch):

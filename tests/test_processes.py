@@ -6,7 +6,6 @@ import sys
 import pytest
 import torch
 
-from _numba_gelu_sum.frontend import plans
 from numba_gelu_sum import gelu_sum
 
 
@@ -137,4 +136,3 @@ def test_memory_stays_bounded_over_many_calls_and_shapes(device):
     storage = torch.full((20_000,), 8.0, device=device)
     before, after = run(range(1, 2500), 1), run(range(2500, 7500), 20)
     assert after[0] - before[0] < 16 << 20 and after[1] <= before[1] + (1 << 20)
-    assert sum(map(len, plans.by_layout.values())) <= plans.MOST_PLANS

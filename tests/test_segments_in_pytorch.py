@@ -137,7 +137,7 @@ def test_the_expression_for_other_devices(x, offsets, monkeypatch):
     torch.testing.assert_close(gelu_segment_mean(x, offsets, empty=0), plain_mean(x))
     with pytest.raises(ValueError, match=r"offsets\[1\]"):
         gelu_segment_sum(x, offsets.flip(0))
-    assert not plans.by_layout
+    assert not plans.classes
 
 
 @pytest.mark.parametrize("in_dims", [(1, None), (None, 0), (1, 0)], ids=str)

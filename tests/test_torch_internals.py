@@ -45,8 +45,8 @@ def test_transforms_are_noticed():
 def test_a_recogniser_tells_tensors_and_dispatcher_states_apart(device):
     x = torch.ones(2, 2, device=device)
     recognises = torch_internals.recogniser(x)
-    assert recognises(x + 1)
-    unlike = [x.T, x[:1], x.half(), x.to("meta"), x.to_sparse(), torch._neg_view(x)]
+    assert recognises(x + 1) and recognises(x.T[:1])
+    unlike = [x[0], x.half(), x.to("meta"), x.to_sparse(), torch._neg_view(x)]
     assert not any(
         map(recognises, [*unlike, x.clone().requires_grad_(), torch.nn.Parameter(x, False)])
     )

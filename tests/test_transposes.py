@@ -10,6 +10,7 @@ from cases import (
     assert_right,
     assert_right_gradient,
     assert_right_with_gradients,
+    cuda_fuses,
     cuda_plan,
     forward_job,
     planned_as_large,
@@ -34,7 +35,7 @@ def both_passes(shape, dtype, weighted=False):
     views = {"x": x, "out": x._replace(array="out"), "incoming": incoming}
     if weighted:
         views["weight"] = dense_view("weight", dtype, (*outer, 1, 1))
-    (job,) = passes.backward(views, passes.Request(1, (1,), False, "none"))
+    (job,) = passes.backward(views, passes.Request(1, (1,), False, "none"), "x", cuda_fuses)
     return cuda_plan(forward_job(x, 1)), cuda_plan(job)
 
 

@@ -12,6 +12,7 @@ from cases import (
     assert_right,
     assert_right_gradient,
     assert_right_with_gradients,
+    cuda_fuses,
     cuda_plan,
     operand_shapes,
     planned_as_large,
@@ -188,8 +189,12 @@ def test_every_pass_keeps_the_memory_promise(axes, of):
     shapes["incoming"] = operands.result_shape(shapes["x"], request.dim, False)
     shapes["out"] = shapes[of or "incoming"]
     views = {name: operands.dense_view(name, "bfloat16", shape) for name, shape in shapes.items()}
-    jobs = passes.backward(views, request, of) if of else passes.forward(views, request)
-    for plan in (cpu_plan.plan, cuda_plan):
+    for plan, fuses in ((cpu_plan.plan, lambda job: False), (cuda_plan, cuda_fuses)):
+        jobs = (
+            passes.backward(views, request, of, fuses)
+            if of
+            else passes.forward(views, request, fuses)
+        )
         needed = program.build(PlanningBackend(plan), jobs, views).scratch_bytes
         assert needed <= max(8 << 20, math.prod(shapes["x"]) * 2 // 100)
 
@@ -220,8 +225,10 @@ def test_a_masked_training_loop_needs_no_more_kernels_than_a_dense_one(divisor):
         for t in (*range(1, 20), *range(20, 513, 12), 511, 512):
             x, result = (torch.empty(s, dtype=torch.bfloat16) for s in ((b, t, 768), (b, 768)))
             views = views_of(x=x, weight=torch.empty(b, t, 1, dtype=torch.bool))
-            jobs = passes.forward(views | views_of(out=result), request)
-            jobs += passes.backward(views | views_of(out=x, incoming=result), request)
+            jobs = passes.forward(views | views_of(out=result), request, cuda_fuses)
+            jobs += passes.backward(
+                views | views_of(out=x, incoming=result), request, "x", cuda_fuses
+            )
             variants |= {launch.variant for job in jobs for launch in cuda_plan(job)}
     assert len(variants) <= 7
 

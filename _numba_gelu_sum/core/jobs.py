@@ -1,6 +1,6 @@
 """A job is some operands, the axes that they share, and the terms to compute from them.
 
-A call with a new shape pays for this file and a planner, so both prefer loops to generators.
+Sizes and strides here, and in the planners, may be `symbolic`.
 """
 
 import math
@@ -9,12 +9,13 @@ from enum import StrEnum
 from typing import Literal, NamedTuple
 
 from .operands import ITEMSIZE, Operand, Role, View, accumulator, dense_strides
+from .symbolic import maximum
 
 X, OUT = 0, 1  # every job's operands start with these two. Find the others by their roles.
 # Two arrays that no caller sees: temporaries between jobs, and between the launches of one job.
 SCRATCH, PARTIALS = "scratch", "partials"
-# Their shares of the memory that a call may take. The rest is for an allocator's rounding.
-SCRATCH_SHARE, PARTIALS_SHARE, SEGMENTS_SHARE = 3 / 8, 4 / 8, 6 / 8
+# Their eighths of the memory that a call may take. The rest is for an allocator's rounding.
+SCRATCH_SHARE, PARTIALS_SHARE, SEGMENTS_SHARE = 3, 4, 6
 
 
 class Axis(NamedTuple):
@@ -27,6 +28,7 @@ class Term(StrEnum):
 
     IDENTITY = "identity"
     GELU = "gelu"
+    WEIGHT = "weight"  # itself, which a weighted mean adds up beside its terms
     SLOPE = "slope"  # the derivative by x or the bias
     WEIGHT_SLOPE = "weight slope"  # the derivative by the weight
     SQUARE = "square"
@@ -51,6 +53,11 @@ class Terms(NamedTuple):
         return tuple([term for term in (self.summed, self.also_summed) if term])
 
     @property
+    def counts(self) -> bool:
+        """Whether the second sum is that of the weights, and divides the first."""
+        return self.also_summed == Term.WEIGHT
+
+    @property
     def maskable(self) -> bool:
         """Whether they vanish with the weight, so that x need not be read where that is zero."""
         return self.summed != Term.WEIGHT_SLOPE
@@ -59,8 +66,9 @@ class Terms(NamedTuple):
 class Reduction(NamedTuple):
     """out[kept] = repeats * sum(term[kept, reduced]) / divisor.
 
-    Both groups hold at least one axis, in x's memory order, and no stride of x is negative. A last
-    operand may be a DIVISOR for each sum. A stored term goes to STORED, which is laid out as x is.
+    Both groups hold at least one axis, in x's memory order, and no stride of x is negative. A
+    stored term goes to STORED, which is laid out as x is. A weighted mean `counts` its weights as
+    it goes, or if the back end does not fuse that, has their totals as a last operand, DIVISOR.
     """
 
     operands: tuple[Operand, ...]
@@ -70,20 +78,21 @@ class Reduction(NamedTuple):
     repeats: int = 1
     divisor: int = 1
     scale: float = 1.0  # of each term, in a job that stores one
-    empty: float = math.nan  # the result where a sum and its DIVISOR are both 0
-    second_offset: int = 0  # from each result to the one that is `also_summed`
+    empty: float = math.nan  # the result where a sum and the total of its weights are both 0
+    second_offset: int = 0  # from each sum to the one that is `also_summed`, in memory
     kind: Literal["reduction"] = "reduction"
 
 
 class Elementwise(NamedTuple):
     """out[i] = scale * term[i], for a dense and aligned out.
 
-    Each operand has axes of its own, in out's memory order, merged as far as its strides allow.
+    Each operand has `axes` of its own, in out's memory order, merged as far as its strides allow.
     """
 
     operands: tuple[Operand, ...]
     terms: Terms
     axes: tuple[tuple[Axis, ...], ...]
+    unmerged: tuple[tuple[int, tuple[int, ...]], ...]  # the same, with every operand's stride
     scale: float
     kind: Literal["elementwise"] = "elementwise"
 
@@ -123,9 +132,9 @@ def position(operands: Iterable[Operand], role: Role) -> int:
     return -1
 
 
-def memory_budget(x_bytes: int, share: float) -> int:
+def memory_budget(x_bytes: int, eighths: int) -> int:
     """A share of what the docs promise: 8 MiB or 1% of x, whichever is more."""
-    return int(max(8 << 20, x_bytes // 100) * share)
+    return maximum(8 << 20, x_bytes // 100) * eighths // 8
 
 
 def count(axes: Iterable[Axis]) -> int:
@@ -169,7 +178,8 @@ def reduction(
     reduced: list[tuple[int, tuple[int, ...]]] = []
     repeats, shape = 1, views[Role.X].shape
     for d, strides in enumerate(zip(*columns)):  # noqa: B905 (`strict` is slow to pass)
-        size = shape[d]
+        if (size := shape[d]) == 1:
+            continue
         if strides[X] < 0:  # walk it from its other end
             operands = [o.moved((size - 1) * s) for o, s in zip(operands, strides, strict=True)]
             strides = scaled(strides, -1)
@@ -190,12 +200,14 @@ def reduction(
 
 def elementwise(views: Mapping[Role, View], terms: Terms, scale: float) -> Elementwise:
     shape = views[Role.X].shape
-    order = sorted(range(len(shape)), key=views[Role.OUT].strides.__getitem__)
+    order = [d for d, size in enumerate(shape) if size != 1]
+    order.sort(key=views[Role.OUT].strides.__getitem__)
     operands, axes = [], []
     for role, (array, dtype, _, strides, phase, offset) in views.items():
         operands.append(Operand(role, array, dtype, phase, offset))
         axes.append(merge([(shape[d], (strides[d],)) for d in order], 1))
-    return Elementwise(tuple(operands), terms, tuple(axes), scale)
+    unmerged = [(shape[d], tuple([view.strides[d] for view in views.values()])) for d in order]
+    return Elementwise(tuple(operands), terms, tuple(axes), tuple(unmerged), scale)
 
 
 def partial_bytes(job: Reduction) -> int:
@@ -210,45 +222,44 @@ def scratch_end(job: Job) -> int:
     if out.array != SCRATCH or job.kind == "elementwise":
         return 0
     axes = job.kept if job.kind == "reduction" else (*job.columns, Axis(job.sums, job.steps))
-    reach = sum([(size - 1) * max(strides[OUT], 0) for size, strides in axes])
+    reach = sum([(size - 1) * maximum(strides[OUT], 0) for size, strides in axes])
     return out.offset + reach + ITEMSIZE[out.dtype]
 
 
 def most_parts(job: Reduction) -> int:
     """How far a reduction may be split within the memory budget."""
     x_bytes = count(job.kept) * count(job.reduced) * ITEMSIZE[job.operands[X].dtype]
-    return memory_budget(x_bytes, PARTIALS_SHARE) // partial_bytes(job) or 1
+    return maximum(memory_budget(x_bytes, PARTIALS_SHARE) // partial_bytes(job), 1)
 
 
-def split(job: Reduction, parts: int, keep_divisor: bool = False) -> tuple[Reduction, Reduction]:
+def split(job: Reduction, parts: int) -> tuple[Reduction, Reduction]:
     """Two passes: into `parts` dense arrays of partial sums, and from those into the result."""
     dtype = accumulator(job.terms.dtype)
     dense = dense_strides([axis.size for axis in job.kept[::-1]], ITEMSIZE[dtype])[::-1]
     # The operands of the term go to the first pass, and a divisor to the second.
     end = len(job.operands) - (job.operands[-1].role == Role.DIVISOR)
-    last = len(job.operands) if keep_divisor else end  # for a kernel that knows not to apply it
     into_partials, from_partials = [], []
     for a, (size, strides) in enumerate(job.kept):
-        into_partials.append(Axis(size, (strides[X], dense[a], *strides[OUT + 1 : last])))
+        into_partials.append(Axis(size, (strides[X], dense[a], *strides[OUT + 1 : end])))
         from_partials.append((size, (dense[a], strides[OUT], *strides[end:])))
-    second_offset = 0
-    if job.terms.also_summed:  # to the second pass, the two results are one more axis
-        second_offset = partial_bytes(job) // 2
+    second_offset = count(job.kept) * ITEMSIZE[dtype] if job.terms.also_summed else 0
+    if job.terms.also_summed and not job.terms.counts:  # the two results become one more axis
         from_partials.append((2, (second_offset, job.second_offset)))
     first = Reduction(
-        (job.operands[X], Operand(Role.OUT, PARTIALS, dtype), *job.operands[OUT + 1 : last]),
+        (job.operands[X], Operand(Role.OUT, PARTIALS, dtype), *job.operands[OUT + 1 : end]),
         job.terms,
         tuple(into_partials),
-        tuple([Axis(size, strides[:last]) for size, strides in job.reduced]),
+        tuple([Axis(size, strides[:end]) for size, strides in job.reduced]),
         scale=job.scale,
         second_offset=second_offset,
     )
     operands = Operand(Role.X, PARTIALS, dtype), job.operands[OUT], *job.operands[end:]
     second = job._replace(
         operands=operands,
-        terms=bare_sum(dtype),
+        terms=bare_sum(dtype)._replace(also_summed=Term.WEIGHT if job.terms.counts else None),
         kept=merge(from_partials, len(operands)),
         reduced=(Axis(parts, (partial_bytes(job), *[0] * (len(operands) - 1))),),
+        second_offset=second_offset if job.terms.counts else 0,
     )
     return first, second
 

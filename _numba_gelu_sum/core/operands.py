@@ -1,10 +1,13 @@
 """Where the elements of an array lie. Strides and offsets are in bytes."""
 
+import math
 from collections.abc import Container, Iterable, Sequence
 from enum import StrEnum
 from itertools import accumulate
-from operator import mul, sub
+from operator import mul
 from typing import NamedTuple
+
+from .symbolic import call, specialised
 
 FLOATS = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 _INTEGERS = {f"{kind}{8 * size}": size for kind in ("int", "uint") for size in (1, 2, 4, 8)}
@@ -63,12 +66,21 @@ class Operand(NamedTuple):
 
 
 def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+    return a if type(b) is int and b == 1 else (a - 1) // b + 1  # a trace can tell its least value
 
 
 def floor_power_of_two(n: int) -> int:
     """At least 1."""
-    return 1 << (n or 1).bit_length() - 1
+    return 1 << (n >> 1).bit_length()
+
+
+def ceil_power_of_two(n: int) -> int:
+    return 1 << (n - 1).bit_length()
+
+
+def alignment(most: int, *offsets: int) -> int:
+    """The largest power of two, up to `most`, that divides them all."""
+    return specialised(call(math.gcd, most, *offsets))
 
 
 def accumulator(dtype: str) -> str:
@@ -110,9 +122,21 @@ def extent(view: View) -> tuple[int, int]:
     if 0 in view.shape:
         return 0, 0
     start, end = 0, ITEMSIZE[view.dtype]
-    for reach in map(sub, map(mul, view.shape, view.strides), view.strides):
-        if reach < 0:
-            start += reach
+    if is_dense(view.shape, view.strides, end):  # a product that a trace has already
+        return 0, math.prod(view.shape) * end
+    for size, stride in zip(view.shape, view.strides, strict=True):
+        if size > 1 and stride < 0:
+            start += (size - 1) * stride
         else:
-            end += reach
+            end += (size - 1) * stride
     return start, end
+
+
+def is_dense(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bool:
+    """Whether the elements fill one stretch of memory, with the axes in any order."""
+    expected = itemsize
+    for stride, size in sorted([(strides[d], size) for d, size in enumerate(shape) if size > 1]):
+        if stride != expected:
+            return False
+        expected *= size
+    return True

@@ -1,10 +1,10 @@
 """The jobs that a forward or a backward pass over whole axes consists of.
 
 The result sums GELU over the reduced axes. The gradient of an input sums a slope over the axes
-where that input is constant, so x's is stored as it is. A weighted mean first adds up its weights.
+where that input is constant, so x's is stored as it is. A weighted mean's gradient first adds
+up the weights.
 """
 
-import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -13,8 +13,10 @@ from . import jobs
 from .jobs import Job, Reduction, Term, Terms
 from .operands import Role, View, broadcast, result_shape, working_dtype
 from .scratch import Roles, Scratch, Shape, constant_axes
+from .symbolic import maximum
 
-_LARGE = 1 << 18  # elements of x, from which two stages pay
+Fuses = Callable[[Reduction], bool]  # see `program.Backend`
+_LARGE = 1 << 16  # elements of x, from which two stages pay
 _LONG_SUM, _FEW_SUMS = 16, 1 << 16  # either makes the first stage's results cheap to store
 
 
@@ -32,32 +34,35 @@ class Request(NamedTuple):
         return self.divisor is None
 
 
-def forward(views: Mapping[str, View], request: Request) -> list[Job]:
+def forward(views: Mapping[str, View], request: Request, fuses: Fuses) -> list[Job]:
     """From x, and any weight and bias, to out."""
     x = views["x"]
-    terms = Terms(Term.GELU, None, request.approximate, working_dtype(x, views.values()))
     if 0 in views["out"].shape:
         return []
+    terms = Terms(Term.GELU, None, request.approximate, working_dtype(x, views.values()))
     roles = {Role.X: x, Role.OUT: _along_x(views["out"], request)}
-    if 0 in x.shape:
-        if request.mean and not math.isnan(request.empty):  # only a weighted mean knows `empty`
-            no_weights = x._replace(strides=(0,) * len(x.shape))
-            roles[Role.WEIGHT] = no_weights
-            return _weighted_mean(roles, terms, request, Scratch(x, terms.dtype))
-    elif len(views) > 2:
+    if 0 not in x.shape:
         roles |= _optional_roles(views)
-        if request.mean and Role.WEIGHT in roles:
-            scratch = Scratch(x, terms.dtype)
-            mean = functools.partial(_weighted_mean, terms=terms, request=request, scratch=scratch)
-            return scratch.in_pieces(roles, lambda part: [_totals_shape(part, request)], mean)
-    return [jobs.reduction(roles, terms, request.dim, request.divisor)]
+    elif request.mean and not math.isnan(request.empty):  # only a weighted mean knows `empty`
+        roles[Role.WEIGHT] = x._replace(strides=(0,) * len(x.shape))
+    if not (request.mean and Role.WEIGHT in roles):
+        return [jobs.reduction(roles, terms, request.dim, request.divisor)]
+    if fuses(job := _counting_mean(roles, terms, request)):
+        return [job]
+    scratch = Scratch(x, terms.dtype)
+
+    def in_two_jobs(part: Roles) -> list[Job]:
+        totals = scratch.take(_totals_shape(part, request))
+        return [_add_weights(part, totals, request, scratch), _mean(part, terms, totals, request)]
+
+    return scratch.in_pieces(roles, lambda part: [_totals_shape(part, request)], in_two_jobs)
 
 
 def backward(
     views: Mapping[str, View],
     request: Request,
-    of: str = "x",
-    fuses: Callable[[Reduction], bool] = lambda job: False,
+    of: str,
+    fuses: Fuses,
 ) -> list[Job]:
     """From those and the incoming gradient to out, the gradient `of` "x", "weight" or "bias".
 
@@ -98,19 +103,16 @@ def backward(
         return [*gradient(of_x, "x"), *gradient(alone, of)]
 
     def work(part: Roles) -> list[Job]:
-        first, added = _totals(part, gelu, request, of, scratch) if weighted_mean else ([], {})
+        first, added = (
+            _totals(part, gelu, request, of, scratch, fuses) if weighted_mean else ([], {})
+        )
         return [*first, *gradient(part | added, of)]
 
     return scratch.in_pieces(roles, temporaries, work)
 
 
-def _weighted_mean(roles: Roles, terms: Terms, request: Request, scratch: Scratch) -> list[Job]:
-    totals = scratch.take(_totals_shape(roles, request))
-    return [_add_weights(roles, totals, request, scratch), _mean(roles, terms, totals, request)]
-
-
 def _totals(
-    roles: Roles, gelu: Terms, request: Request, of: str, scratch: Scratch
+    roles: Roles, gelu: Terms, request: Request, of: str, scratch: Scratch, fuses: Fuses
 ) -> tuple[list[Job], Roles]:
     """The jobs that a weighted mean's gradient starts with, and the operands that they add."""
     totals = scratch.take(_totals_shape(roles, request))
@@ -118,7 +120,9 @@ def _totals(
     if of == "weight":  # the mean is computed again, since the result itself was rounded
         added[Role.CENTRE] = scratch.take(_collapsed(roles[Role.X].shape, request.dim))
         inputs = _without(roles, Role.INCOMING, Role.STORED) | {Role.OUT: added[Role.CENTRE]}
-        planned.append(_mean(inputs, gelu, totals, request._replace(empty=0.0)))
+        request = request._replace(empty=0.0)
+        counting = _counting_mean(inputs, gelu, request)
+        planned.append(counting if fuses(counting) else _mean(inputs, gelu, totals, request))
     return planned, added
 
 
@@ -138,6 +142,12 @@ def _mean(roles: Roles, terms: Terms, totals: View, request: Request) -> Job:
     return job._replace(empty=request.empty)
 
 
+def _counting_mean(roles: Roles, terms: Terms, request: Request) -> Reduction:
+    """The same with no totals. An axis that only repeats would multiply both of its sums."""
+    job = jobs.reduction(roles, terms._replace(also_summed=Term.WEIGHT), request.dim, 1)
+    return job._replace(repeats=1, empty=request.empty)
+
+
 def _sum_into_out(
     roles: Roles, terms: Terms, request: Request, divisor: int, scratch: Scratch
 ) -> list[Reduction]:
@@ -149,7 +159,7 @@ def _sum_into_out(
     if (
         shape != out.shape
         and math.prod(x.shape) >= _LARGE
-        and math.prod(shape) <= max(_FEW_SUMS, math.prod(x.shape) // _LONG_SUM)
+        and math.prod(shape) <= maximum(_FEW_SUMS, math.prod(x.shape) // _LONG_SUM)
         and scratch.used + scratch.bytes_for(shape) <= scratch.room
     ):
         partial = scratch.take(shape)

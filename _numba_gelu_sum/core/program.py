@@ -1,13 +1,15 @@
-"""What a back end offers, and how its launches become one function to call."""
+"""What a back end offers, and how the launches of a pass become its program."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from .jobs import PARTIALS, SCRATCH, Job, Reduction, Segmented, scratch_end
 from .operands import PACKET, Operand, ceil_div
+from .symbolic import maximum
 
-# Takes a stream, which a CPU ignores, and addresses.
-Launcher = Callable[[int, Sequence[int]], None]
+# All that a back end needs for one launch but the addresses. It is plain data, in tuples, because
+# a trace must be able to build it for other sizes.
+Command = tuple[Any, ...]
 # For each operand of a launch: which of those addresses it lies at, and how far from it.
 Sources = Sequence[tuple[int, int]]
 
@@ -34,10 +36,13 @@ class Backend(Protocol):
         """Mostly one launch, and up to three. Pure: it compiles and runs nothing."""
 
     def fuses(self, job: Reduction | Segmented) -> bool:
-        """Whether it takes this job, which both sums and stores, rather than two."""
+        """Whether it takes this job, which has two sums or also stores, rather than two."""
 
-    def load(self, launch: Any, sources: Sources) -> Launcher:
+    def load(self, launch: Any, sources: Sources) -> Command:
         """This may have to compile."""
+
+    def run(self, commands: Sequence[Command], stream: int, addresses: Sequence[int]) -> None:
+        """In turn. A CPU ignores the stream."""
 
     def sets_alarm(self, run: Callable[[int], None], stream: int) -> bool:
         """Whether the kernels that run(address) launches write to the int32 there. This waits."""
@@ -47,7 +52,10 @@ class Backend(Protocol):
 
 
 class Program(NamedTuple):
-    run: Launcher  # takes the address of each array and then, if it needs any, of the scratch
+    """run(commands, stream, addresses) takes each array's, and then any scratch's."""
+
+    run: Callable[[Any, int, Sequence[int]], None]
+    commands: Any
     scratch_bytes: int
 
 
@@ -55,24 +63,19 @@ def build(backend: Backend, jobs: Sequence[Job], arrays: Iterable[str]) -> Progr
     """`arrays` names the addresses that a call will supply, in their order."""
     positions = {name: k for k, name in enumerate([*arrays, SCRATCH])}
     partials = scratch_bytes = partials_start(jobs)
-    launchers = []
+    commands = []
     for job in jobs:
         for launch in backend.plan(job):
             sources = [
                 (-1, partials + offset) if array == PARTIALS else (positions[array], offset)
                 for _, array, _, _, offset in launch.operands
             ]
-            launchers.append(backend.load(launch, sources))
+            commands.append(backend.load(launch, sources))
             if launch.partial_bytes:
-                scratch_bytes = max(scratch_bytes, partials + launch.partial_bytes)
-
-    def in_turn(stream: int, addresses: Sequence[int]) -> None:
-        for launcher in launchers:
-            launcher(stream, addresses)
-
-    return Program(launchers[0] if len(launchers) == 1 else in_turn, scratch_bytes)
+                scratch_bytes = maximum(scratch_bytes, partials + launch.partial_bytes)
+    return Program(backend.run, tuple(commands), scratch_bytes)
 
 
 def partials_start(jobs: Sequence[Job]) -> int:
     """In a call's one allocation of scratch, partial sums lie after the temporaries."""
-    return ceil_div(max(map(scratch_end, jobs)), PACKET) * PACKET if len(jobs) > 1 else 0
+    return ceil_div(maximum(*map(scratch_end, jobs)), PACKET) * PACKET if len(jobs) > 1 else 0

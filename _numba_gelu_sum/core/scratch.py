@@ -44,9 +44,9 @@ class Scratch:
     ) -> list[Job]:
         """The jobs of `work`, on slices so thin that the temporaries it `needs` fit."""
         x, out, shapes = roles[Role.X], roles[Role.OUT], needs(roles)
-        pieces = ceil_div(self.bytes_for(*shapes), self.room)
-        if pieces <= 1:
+        if self.bytes_for(*shapes) <= self.room:
             return work(roles)
+        pieces = ceil_div(self.bytes_for(*shapes), self.room)
         # Best is an axis of `out`, whose slices need no adding up, and then the outermost.
         axes = [d for d, size in enumerate(max(shapes, key=math.prod)) if size > 1]
         axis = max(axes, key=lambda d: (out.shape[d] > 1, abs(x.strides[d])))

@@ -11,7 +11,7 @@ No plan depends on a value in any of these, and no value can lead a kernel outsi
 """
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -52,17 +52,11 @@ class SegmentRequest(NamedTuple):
 def forward(backend: Backend, views: Mapping[str, View], request: SegmentRequest) -> Program:
     """From "x", "offsets" and any others to a dense "out"."""
     jobs = [] if 0 in views["out"].shape else _Pass(views, request).forward()
-    launch, scratch_bytes = program.build(backend, jobs, ["alarm", *views])
-    offsets, offsets_at, rows = views["offsets"], [*views].index("offsets"), views["x"].shape[0]
-
-    def run(stream: int, addresses: Sequence[int], alarm: int = 0) -> None:
-        launch(stream, [alarm, *addresses])
-
-    def run_checked(stream: int, addresses: Sequence[int]) -> None:
-        if backend.sets_alarm(lambda alarm: run(stream, addresses, alarm), stream) or not jobs:
-            check_offsets(_values(backend, addresses[offsets_at], offsets), rows)
-
-    return Program(run_checked if request.check else run, scratch_bytes)
+    _, commands, scratch_bytes = program.build(backend, jobs, ["alarm", *views])
+    if not request.check:
+        return Program(_run, (backend, commands), scratch_bytes)
+    offsets = [*views].index("offsets"), views["offsets"], views["x"].shape[0]
+    return Program(_run_checked, (backend, commands, *offsets), scratch_bytes)
 
 
 def backward(
@@ -71,8 +65,23 @@ def backward(
     """From those and "incoming" to the gradients `of` one or two inputs: "out" and "stored"."""
     outs = {name: views[view] for name, view in zip(of, ("out", "stored"), strict=False)}
     jobs = _Pass(views, request).backward(outs, backend)
-    launch, scratch_bytes = program.build(backend, jobs, ["alarm", *views])
-    return Program(lambda stream, addresses: launch(stream, [0, *addresses]), scratch_bytes)
+    _, commands, scratch_bytes = program.build(backend, jobs, ["alarm", *views])
+    return Program(_run, (backend, commands), scratch_bytes)
+
+
+def _run(planned: tuple[Backend, Any], stream: int, addresses: Sequence[int]) -> None:
+    backend, commands = planned
+    backend.run(commands, stream, [0, *addresses])
+
+
+def _run_checked(planned: tuple[Any, ...], stream: int, addresses: Sequence[int]) -> None:
+    backend, commands, offsets_at, offsets, rows = planned
+
+    def run(alarm: int) -> None:
+        backend.run(commands, stream, [alarm, *addresses])
+
+    if backend.sets_alarm(run, stream) or not commands:
+        check_offsets(_values(backend, addresses[offsets_at], offsets), rows)
 
 
 class _Pass:
@@ -168,8 +177,8 @@ class _Pass:
         rank = len(x.shape)
         strides = [(*view.strides, *[0] * (rank - len(view.shape))) for view in roles.values()]
         steps, *others = zip(*strides, strict=True)
-        inner_first = sorted(zip(x.shape[1:], others, strict=True), key=_folded_then_as_out)
-        columns = merge(inner_first, len(roles))
+        axes = [axis for axis in zip(x.shape[1:], others, strict=True) if axis[0] != 1]
+        columns = merge(sorted(axes, key=_folded_then_as_out), len(roles))
         operands = [Operand(r, v.array, v.dtype, v.phase, v.offset) for r, v in roles.items()]
         return Segmented(
             (*operands, _ALARM) if sums else (*operands,),

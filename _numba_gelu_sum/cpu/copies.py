@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from . import vectors
-from .intrinsics import PAIR_BYTES, as_written, not_inlined, pairs_at, pointer_to, stack_memory
+from .intrinsics import as_written, not_inlined, pairs_at, pointer_to, stack_memory
 from .jit import on_integers
+from .launches import PAIR_BYTES
 from .vectors import store
 
 _VECTOR = 32  # bytes

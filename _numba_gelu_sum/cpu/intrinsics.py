@@ -26,7 +26,6 @@ def _from_address(result: Any) -> Function:
     return typed(lambda builder, address: builder.inttoptr(address, llvm_type(result)))
 
 
-PAIR_BYTES = 16
 pairs_at = _from_address(types.CPointer(types.UniTuple(types.int64, 2)))
 words_at = _from_address(types.CPointer(types.int64))
 doubles_at = _from_address(types.CPointer(types.float64))

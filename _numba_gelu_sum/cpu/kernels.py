@@ -14,7 +14,6 @@ from . import sums
 from .arithmetic import CpuArithmetic
 from .copies import offset
 from .intrinsics import (
-    PAIR_BYTES,
     call_fold,
     call_loop,
     doubles_at,
@@ -24,7 +23,7 @@ from .intrinsics import (
     stack_memory,
     words_at,
 )
-from .launches import BLOCK, LANES, MOST_OPERANDS, SCALE, Variant, codes
+from .launches import BLOCK, LANES, MOST_OPERANDS, PAIR_BYTES, SCALE, Variant, codes
 from .operands import BUFFER_BYTES, address, fetch, is_zero, look_ahead, mark_empty, put
 from .plan import ElementwiseArguments, ReduceArguments
 

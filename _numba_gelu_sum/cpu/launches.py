@@ -1,12 +1,12 @@
 """What a plan for the CPU is: a kernel, its loops, its arguments and a number of tasks."""
 
 import functools
-import struct
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ..core.jobs import Axis, Term, Terms, X
 from ..core.operands import ITEMSIZE, Operand, Role, accumulator, ceil_div, floor_power_of_two
+from ..core.symbolic import minimum, pack
 
 LANES = 2048  # running sums in a tile: they stay in the first-level cache
 BLOCK = 64  # terms that a loop may compute together
@@ -18,6 +18,7 @@ AHEAD, SCALE = MOST_OPERANDS, MOST_OPERANDS + 1
 LEAST_SHARED = 1 << 15  # elements that are worth waking other threads for
 
 Pair = tuple[int, int]  # a row of the table, such as an axis's size and stride
+PAIR_BYTES = 16
 
 
 class Variant(NamedTuple):
@@ -36,20 +37,21 @@ class Launch(NamedTuple):
     table: list[Pair]
     tasks: int
     elements: int
+    folds: bytes = b""  # of a reduction: the end of its table
     parts: int = 1
     partial_bytes: int = 0
     dense_out_bytes: int = 0  # of a new array, which the kernel fills: STORED, or else OUT
 
     @property
     def shared(self) -> bool:
-        return self.tasks > 1 and self.elements >= LEAST_SHARED
+        return (self.tasks > 1) & (self.elements >= LEAST_SHARED)
 
     def packed(self, loops: Sequence[int]) -> bytes:
         """The arguments, with these addresses of the loops, and then the table, in 64-bit words."""
         table = [word for pair in self.table for word in pair]
         kind: type = type(self.arguments)
         others = self.arguments[len(loops) :]
-        return struct.pack(f"{codes(kind)}{len(table)}q", *loops, *others, *table)
+        return pack(codes(kind) + "q" * len(table), (*loops, *others, *table)) + self.folds
 
     def describe(self) -> dict[str, str]:
         size = ITEMSIZE[self.operands[X].dtype]
@@ -88,7 +90,7 @@ def folds(tile: Sequence[tuple[int, bool]]) -> list[Pair]:
         while summed and rows > 1:
             left = ceil_div(rows, _FOLD_TERMS)
             if inner == 1:  # come down to one vector or less, and then add neighbours
-                left = min(ceil_div(left, FOLD_LANES) * FOLD_LANES, floor_power_of_two(rows))
+                left = minimum(ceil_div(left, FOLD_LANES) * FOLD_LANES, floor_power_of_two(rows))
             own.append((2, 1) if left == rows else (rows * inner, left * inner))
             rows = rows // 2 if left == rows else left
         found, inner = own + found, inner * size  # outer axes first: their vectors are fuller

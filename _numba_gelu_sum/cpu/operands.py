@@ -10,9 +10,9 @@ import numpy as np
 
 from ..core.jobs import X
 from . import copies
-from .intrinsics import PAIR_BYTES, call_loop, pairs_at, pointer_to, words_at
+from .intrinsics import call_loop, pairs_at, pointer_to, words_at
 from .jit import on_integers
-from .launches import AHEAD, BLOCK, LANES
+from .launches import AHEAD, BLOCK, LANES, PAIR_BYTES
 
 HEADER = 64
 BUFFER_BYTES = HEADER + 8 * (LANES + BLOCK)

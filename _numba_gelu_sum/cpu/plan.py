@@ -7,14 +7,17 @@ position of the reduced axes outside the tile. After the last step, *folds* add 
 reduced axes.
 """
 
+import functools
 import math
+import struct
 from typing import NamedTuple
 
 from ..core import jobs
 from ..core.jobs import OUT, Axis, Elementwise, Job, Reduction, X, count
 from ..core.operands import ITEMSIZE, Role, accumulator, ceil_div, floor_power_of_two
+from ..core.symbolic import call, maximum, minimum, where
 from . import launches, segment_plan
-from .launches import BLOCK, LANES, LEAST_SHARED, Launch, Variant, layouts, result_loop
+from .launches import BLOCK, LANES, LEAST_SHARED, PAIR_BYTES, Launch, Variant, layouts, result_loop
 
 _LONG_RUN = 256  # elements that make up for the cost of starting on them
 _WRAP = 512  # lanes over which a long sum is wrapped
@@ -88,12 +91,12 @@ def _parts(job: Reduction, whole: Launch) -> int:
     elements, arguments = whole.elements, whole.arguments
     if elements < LEAST_SHARED:
         return 1
-    for_threads = min(_ENOUGH_TASKS, elements // _SMALL_TASK) // whole.tasks
-    wide_tasks = ceil_div(whole.tasks, min(arguments.most_joined, arguments.kept_pieces))
-    for_width = min(_ENOUGH_TASKS, elements // _WIDE_TASK) // wide_tasks
+    for_threads = minimum(_ENOUGH_TASKS, elements // _SMALL_TASK) // whole.tasks
+    wide_tasks = ceil_div(whole.tasks, minimum(arguments.most_joined, arguments.kept_pieces))
+    for_width = minimum(_ENOUGH_TASKS, elements // _WIDE_TASK) // wide_tasks
     # Beyond the root, adding up the parts takes longer than computing one.
-    most = min(math.isqrt(count(job.reduced)), arguments.steps // 2, jobs.most_parts(job))
-    return floor_power_of_two(min(max(for_threads, for_width), most))
+    most = minimum(call(math.isqrt, count(job.reduced)), arguments.steps // 2, jobs.most_parts(job))
+    return floor_power_of_two(minimum(maximum(for_threads, for_width), most))
 
 
 def _elementwise(job: Elementwise) -> Launch:
@@ -115,9 +118,7 @@ def _reduce(job: Reduction, parts: int) -> Launch:
     tile, piece, kept, reduced = _tiling(job)
     *inner, (cut, cut_is_reduced) = tile
     below, pieces = math.prod([axis.size for axis, _ in inner]), ceil_div(cut.size, piece)
-    folds = launches.folds(
-        [*[(axis.size, summed) for axis, summed in inner], (piece, cut_is_reduced)]
-    )
+    folds = _folds([*[axis.size for axis, _ in inner], piece], [summed for _, summed in tile])
 
     def tile_axes(k: int) -> tuple[Axis, ...]:
         of_result = job.operands[k].role in (Role.OUT, Role.DIVISOR)  # they meet a folded tile
@@ -137,7 +138,7 @@ def _reduce(job: Reduction, parts: int) -> Launch:
         tile_rank=len(own[X]) - 1,
         kept_rank=len(kept),
         reduced_rank=len(reduced),
-        folds=len(folds),
+        folds=call(len, folds) // PAIR_BYTES,
         span=below * cut.size,
         piece=below * piece,
         kept_pieces=1 if cut_is_reduced else pieces,
@@ -157,12 +158,26 @@ def _reduce(job: Reduction, parts: int) -> Launch:
         (*loops, Variant("fold", sums)) if folds else loops,
         job.operands,
         arguments,
-        table + folds,
+        table,
         tasks=parts * count(kept),
         elements=count(job.kept) * count(job.reduced),
+        folds=folds,
         parts=parts,
         partial_bytes=parts * jobs.partial_bytes(job) if parts > 1 else 0,
     )
+
+
+def _folds(sizes: list[int], summed: list[bool]) -> bytes:
+    """Their number varies with the sizes, so a trace looks them up and does not follow the loop."""
+    while summed and not summed[-1]:  # a kept axis matters only to the reduced ones outside it
+        sizes, summed = sizes[:-1], summed[:-1]
+    return call(_packed_folds, tuple(summed), *sizes)
+
+
+@functools.lru_cache(2 * LANES)
+def _packed_folds(summed: tuple[bool, ...], *sizes: int) -> bytes:
+    pairs = launches.folds([*zip(sizes, summed, strict=True)])
+    return b"".join([struct.pack("qq", *pair) for pair in pairs])
 
 
 def _reduce_loops(job: Reduction) -> tuple[Variant, Variant]:
@@ -178,21 +193,20 @@ def _tiling(job: Reduction) -> _Tiling:
     axes += [(axis, True) for axis in job.reduced if axis.size > 1]
     axes.sort(key=lambda entry: jobs.memory_order(entry[0]))
     tile = axes[:1] or [(job.kept[0], False)]
-    lanes, step = tile[0][0].size, tile[0][0].strides[X]
+    below, lanes, step = 1, tile[0][0].size, tile[0][0].strides[X]
     for axis, summed in axes[1:]:
         gap = axis.strides[X] != lanes * step  # in x, whose tile would then have to be gathered
-        wraps = summed and lanes * axis.size > LANES
-        if lanes > LANES or (gap and lanes >= _LONG_RUN) or (wraps and lanes >= _WRAP):
+        wraps = summed & (lanes * axis.size > LANES)
+        if (lanes > LANES) | (gap & (lanes >= _LONG_RUN)) | (wraps & (lanes >= _WRAP)):
             break
         tile.append((axis, summed))
-        lanes *= axis.size
+        below, lanes = lanes, lanes * axis.size
 
     cut, cut_is_reduced = tile[-1]
-    below = lanes // cut.size
-    wanted = _WRAP if cut_is_reduced else BLOCK if BLOCK % below == 0 else _LONG_RUN
-    piece = min(ceil_div(wanted, below), cut.size)
+    wanted = _WRAP if cut_is_reduced else where(BLOCK % below == 0, BLOCK, _LONG_RUN)
+    piece = minimum(ceil_div(wanted, below), cut.size)
     pieces = Axis(ceil_div(cut.size, piece), jobs.scaled(cut.strides, piece))
-    outside = [(pieces, cut_is_reduced)] * (pieces.size > 1) + axes[len(tile) :]
+    outside = ([(pieces, cut_is_reduced)] if pieces.size > 1 else []) + axes[len(tile) :]
     kept = [axis for axis, summed in outside if not summed]
     reduced = [axis for axis, summed in outside if summed]
     return _Tiling(tile, piece, kept, reduced if count(job.reduced) else [*job.reduced])

@@ -12,16 +12,18 @@ from collections.abc import Callable, Sequence
 from operator import add, itemgetter
 from typing import Any
 
+from ..core import symbolic
 from ..core.jobs import OUT, Job, Reduction, Segmented, position
 from ..core.operands import Role
 from ..core.process import is_forked, libc
-from ..core.program import Launcher, Sources
+from ..core.program import Command, Sources
 from . import compiler
 from .launches import MOST_OPERANDS, Launch
 from .plan import plan
 
 _HUGE_PAGE = 2 << 20
-_KERNEL = ctypes.CFUNCTYPE(None)  # with no declared argument types, ctypes converts nothing
+# With no declared argument types, ctypes converts nothing.
+_kernel_at = functools.cache(ctypes.CFUNCTYPE(None))
 _word: Any = ctypes.c_int64.from_param  # a 64-bit argument for such a function
 _picker = functools.cache(itemgetter)  # quicker than a loop
 _ZERO, _ONE = _word(0), _word(1)
@@ -42,27 +44,27 @@ class Cpu:
     def fuses(self, job: Reduction | Segmented) -> bool:
         return job.kind == "segmented" and job.sums > 0 and job.terms.summed == job.terms.stored
 
-    def load(self, launch: Launch, sources: Sources) -> Launcher:
-        kernel = _KERNEL(compiler.load(launch.kernel))
-        packed = launch.packed([compiler.load(loop) for loop in launch.loops])
-        pack_addresses = _address_packer(len(launch.operands))
-        tasks, parallel_for = _word(launch.tasks), self._parallel_for if launch.shared else None
-        dense_out_bytes, (arrays, offsets) = launch.dense_out_bytes, zip(*sources, strict=True)
+    def load(self, launch: Launch, sources: Sources) -> Command:
+        arrays, offsets = zip(*sources, strict=True)
         filled = max(OUT, position(launch.operands, Role.STORED))
-        pick, offsets = _picker(*arrays), offsets if any(offsets) else ()
+        return (
+            _kernel_at(compiler.load(launch.kernel)),
+            *(_picker(*arrays), offsets if any(offsets) else (), _address_packer(len(arrays))),
+            launch.packed([compiler.load(loop) for loop in launch.loops]),
+            *(symbolic.call(_word, launch.tasks), launch.shared, filled, launch.dense_out_bytes),
+        )
 
-        def run(stream: int, addresses: Sequence[int]) -> None:
+    def run(self, commands: Sequence[Command], stream: int, addresses: Sequence[int]) -> None:
+        for kernel, pick, offsets, pack, arguments, tasks, shared, filled, new_bytes in commands:
             starts = [*map(add, pick(addresses), offsets)] if offsets else pick(addresses)
-            call = pack_addresses(*starts) + packed
-            if dense_out_bytes >= _HUGE_PAGE * 2:
-                _ask_for_huge_pages(starts[filled], dense_out_bytes)
-            # After a fork, OpenMP would wait for ever for the parent's threads.
-            if parallel_for is None or is_forked():
+            call = pack(*starts) + arguments
+            if new_bytes >= _HUGE_PAGE * 2:
+                _ask_for_huge_pages(starts[filled], new_bytes)
+            # After a fork, OpenMP may wait for ever for the parent's threads.
+            if not shared or self._parallel_for is None or is_forked():
                 kernel(_ZERO, tasks, call)
-            elif parallel_for(_ZERO, tasks, _ONE, kernel, call):
+            elif self._parallel_for(_ZERO, tasks, _ONE, kernel, call):
                 raise RuntimeError("PyTorch's threads could not run the kernel")
-
-        return run
 
     def sets_alarm(self, run: Callable[[int], None], stream: int) -> bool:
         alarm = ctypes.c_int32()

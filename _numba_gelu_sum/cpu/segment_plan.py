@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ..core.jobs import OUT, PARTIALS, Axis, Segmented, X, bare_sum, count, merge, position
 from ..core.operands import ITEMSIZE, Operand, Role, accumulator, ceil_div
 from ..core.segments import THROUGH, empty_bits, scratch_room, seam_bytes
+from ..core.symbolic import maximum, minimum, where
 from .launches import BLOCK, LANES, LEAST_SHARED, Launch, Variant, folds, layouts, result_loop
 
 _SMALL_TASK, _FEW_TASKS = 1 << 12, 32  # elements that are worth a task, up to so many tasks
@@ -72,7 +73,7 @@ def plan(job: Segmented) -> tuple[Launch, ...]:
         last = Variant("fold", bare_sum(sums))
     first = _launch(job, (compute, write, last), len(read))
     seams = ceil_div(job.rows, first.arguments.share) - 1
-    if seams < 1 or not job.sums:
+    if not job.sums or seams < 1:
         return (first,)
     operands = *job.operands, Operand(Role.PIECES, PARTIALS, sums)
     first = first._replace(operands=operands, partial_bytes=seams * seam_bytes(job))
@@ -88,15 +89,16 @@ def _launch(job: Segmented, loops: tuple[Variant, ...], in_loop: int) -> Launch:
     columns, filled = count(job.columns), max(OUT, position(job.operands, Role.STORED))
     out_rows = job.sums if job.sums and filled == OUT else job.rows
     elements = (job.rows + job.sums) * columns
-    few, many = min(elements // _SMALL_TASK, _FEW_TASKS), min(elements // _LARGE_TASK, _MOST_TASKS)
-    chunk = (LANES // job.fold or 1) * job.fold
+    few = minimum(elements // _SMALL_TASK, _FEW_TASKS)
+    many = minimum(elements // _LARGE_TASK, _MOST_TASKS)
+    chunk = maximum(LANES // job.fold, 1) * job.fold
     chunks, most_shares = ceil_div(columns, chunk), 1 + scratch_room(job) // seam_bytes(job)
-    shares = ceil_div(max(few, many), chunks) if elements >= LEAST_SHARED else 1
+    shares = where(elements >= LEAST_SHARED, ceil_div(maximum(few, many), chunks), 1)
 
     roles = [operand.role for operand in job.operands]
     routes = [_route(role, roles) for role in roles[: len(job.steps)]]
     axes = [_flat(job, k, route) for k, route in enumerate(routes)]
-    table, wraps = [], folds([(min(job.fold, LANES), True)])
+    table, wraps = [], folds([(minimum(job.fold, LANES), True)])
     for k, layout in enumerate(own := layouts(job.operands[: len(routes)], axes)):
         table += [*layout, (routes[k], job.steps[k])]
     arguments = Arguments(
@@ -114,7 +116,7 @@ def _launch(job: Segmented, loops: tuple[Variant, ...], in_loop: int) -> Launch:
         columns=columns,
         chunk=chunk,
         chunks=chunks,
-        share=max(ceil_div(job.rows, min(shares, most_shares)), _LEAST_ROWS),
+        share=maximum(ceil_div(job.rows, minimum(shares, most_shares)), _LEAST_ROWS),
         tasks=shares * chunks,
         fold=job.fold,
         folds=len(wraps),
@@ -157,5 +159,5 @@ def _route(role: Role, roles: list[Role]) -> int:
 def _flat(job: Segmented, k: int, route: int) -> tuple[Axis, ...]:
     """On any other route, the last axis repeats one row."""
     columns = [(size, (strides[k],)) for size, strides in job.columns if k != OUT or strides[k]]
-    rows = max(job.rows, job.sums), (job.steps[k] if route == IN_ORDER else 0,)
+    rows = maximum(job.rows, job.sums), (job.steps[k] if route == IN_ORDER else 0,)
     return merge([*columns, rows], 1)

@@ -15,7 +15,6 @@ from ..numerics.lowering import Function
 from ..numerics.offsets import NO_SEGMENT
 from . import copies
 from .intrinsics import (
-    PAIR_BYTES,
     call_loop,
     doubles_at,
     pairs_at,
@@ -25,7 +24,7 @@ from .intrinsics import (
 )
 from .jit import inlined, on_integers
 from .kernels import STRETCHES_BYTES, reader
-from .launches import AHEAD, LANES, MOST_OPERANDS, SCALE
+from .launches import AHEAD, LANES, MOST_OPERANDS, PAIR_BYTES, SCALE
 from .operands import BUFFER_BYTES, HEADER, address, fetch, look_ahead, mark_empty, put
 from .segment_plan import BY_ORDER, BY_SEGMENT, BY_SOURCE, IN_ORDER, Arguments
 

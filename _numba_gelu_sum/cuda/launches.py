@@ -1,11 +1,10 @@
 """What a plan is: a kernel's variant, its grid and its arguments."""
 
-import math
 from collections.abc import Iterable
 from typing import Annotated, Any, NamedTuple
 
 from ..core.jobs import OUT, Axis, Reduction, Terms, X, count, scaled
-from ..core.operands import ITEMSIZE, PACKET, Operand, Role, ceil_div
+from ..core.operands import FLOATS, ITEMSIZE, PACKET, Operand, Role, ceil_div
 from .tuning import Tuning
 
 WARP = 32
@@ -91,6 +90,10 @@ def inner_outputs(job: Reduction) -> int:
     return outputs
 
 
+def has_mask(operands: Iterable[Operand]) -> bool:
+    return any([one.role == Role.WEIGHT and one.dtype not in FLOATS for one in operands])
+
+
 def wide_accesses(operands: Iterable[Operand]) -> tuple[Access, ...]:
     return tuple([Access(operand.role, operand.dtype) for operand in operands])
 
@@ -100,8 +103,15 @@ def way_to_read(operand: Operand, width: int, stride: int, others: Iterable[int]
     if width == 1 or stride == 0:
         return "repeat"
     size = ITEMSIZE[operand.dtype]
-    aligned = math.gcd(operand.phase, *others) % min(PACKET, width * size) == 0
-    return "wide" if stride == size and aligned else "gather"
+    is_wide = stride == size and all_multiples([operand.phase, *others], min(PACKET, width * size))
+    return "wide" if is_wide else "gather"
+
+
+def all_multiples(offsets: Iterable[int], unit: int) -> bool:
+    aligned = True
+    for offset in offsets:
+        aligned &= offset % unit == 0
+    return aligned
 
 
 def reduction_accesses(
@@ -118,8 +128,7 @@ def reduction_accesses(
         if way == "gather" and x_way == "wide" and _lies_as_x(job, k):
             way = "wide"
         # A sum of one term gains nothing by holding, and so needs no kernel of its own.
-        constant = count(job.reduced) > 1 and not any([axis.strides[k] for axis in job.reduced])
-        held = constant or operand.role == Role.DIVISOR
+        held = not any([axis.strides[k] for axis in job.reduced]) and bool(count(job.reduced) > 1)
         accesses.append(Access(operand.role, operand.dtype, way, held))
     return tuple(accesses)
 
@@ -142,6 +151,5 @@ def padded(axes: tuple[Axis, ...], rank: int) -> tuple[Axis, ...]:
 
 def index_bits(positions: int, axes: tuple[Axis, ...], tuning: Tuning) -> int:
     """32 where the count and every stride fit. Offsets, their products, always have 64 bits."""
-    for axis in axes:
-        positions = max(positions, *map(abs, axis.strides))
-    return 32 if positions < tuning.index_limit else 64
+    numbers = [positions, *[abs(stride) for axis in axes for stride in axis.strides]]
+    return 32 if all(number < tuning.index_limit for number in numbers) else 64

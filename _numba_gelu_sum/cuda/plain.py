@@ -18,11 +18,11 @@ class Arguments(NamedTuple):
 
 def fits(job: Reduction, tuning: Tuning) -> bool:
     return (
-        job.reduced[0].size <= tuning.plain_terms
-        and job.terms == Terms(Term.GELU, None, "none", accumulator(job.terms.dtype))
+        job.terms == Terms(Term.GELU, None, "none", accumulator(job.terms.dtype))
         and job.operands[X].dtype == job.operands[OUT].dtype
         and (len(job.operands), len(job.reduced), job.repeats, job.divisor) == (2, 1, 1, 1)
         and len(job.kept) <= 2
+        and job.reduced[0].size <= tuning.plain_terms
         and count(job.kept) <= tuning.plain_outputs
     )
 

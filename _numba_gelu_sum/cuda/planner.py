@@ -6,7 +6,7 @@ from . import plain
 from .elementwise import plan as elementwise
 from .elementwise import reordering
 from .general import plan as general
-from .launches import Launch
+from .launches import Launch, all_multiples, has_mask
 from .segments import plan as segments
 from .sweep import folds
 from .sweep import plan as sweep
@@ -27,19 +27,19 @@ def plan(job: Job, tuning: Tuning) -> tuple[Launch, ...]:
         return general.plan(job, tuning)
     if family == "tiles":
         return (tiles.plan(job, tuning),)
-    has_gelu = job.terms.summed != Term.IDENTITY
-    if has_gelu and (turned := transposing.forward(job, family == "columns", tuning)):
+    is_tuned = job.terms.summed != Term.IDENTITY and not _is_widened_half(job)
+    if is_tuned and (turned := transposing.forward(job, family == "columns", tuning)):
         return (turned,)
     if sweep.scatters_stores(job, tuning):
         return sweep.plan(sweep.in_patches(job, family, tuning), family, tuning)
-    if has_gelu and family == "strided" and count(job.kept + job.reduced) > tuning.cached_elements:
+    if is_tuned and family == "strided" and count(job.kept + job.reduced) > tuning.cached_elements:
         return _for_unaligned(job, tuning)
     return sweep.plan(job, family, tuning)
 
 
 def fuses(job: Reduction | Segmented, tuning: Tuning) -> bool:
-    """Only a sweep has two sums. To store as well pays only in whole packets, or for a small x."""
-    if job.kind == "segmented":
+    """Only a sweep has two results. To store too pays only in whole packets, or for a small x."""
+    if job.kind == "segmented" or job.terms.counts:
         return True
     if job.terms.also_summed:
         return _family(job, tuning) != "general"
@@ -47,37 +47,40 @@ def fuses(job: Reduction | Segmented, tuning: Tuning) -> bool:
 
 
 def _family(job: Reduction, tuning: Tuning) -> str:
-    family, axes = _tuned_family(job, tuning), job.kept + job.reduced
-    if family == "plain" or count(axes) > tuning.general_elements:
-        return family
-    # The commonest small sums have few variants, which their large likes need too.
-    common = family in ("columns", "rows") and len(job.operands) == 2 and len(axes) <= 3
-    return family if common else "general"
-
-
-def _tuned_family(job: Reduction, tuning: Tuning) -> str:
     x, column, row = job.operands[X], job.kept[0], job.reduced[0]
-    size = ITEMSIZE[x.dtype]
-    if job.terms.summed == Term.IDENTITY:  # weights or partial sums: few, and of any dtype
-        return "strided"
+    size, elements = ITEMSIZE[x.dtype], count(job.kept + job.reduced)
+    small = elements <= tuning.general_elements
+    if job.terms.summed == Term.IDENTITY or _is_widened_half(job):
+        return "general" if small else "strided"
     if plain.fits(job, tuning):
         return "plain"
+    # The commonest small sums have few variants, which their large likes need too.
+    few_axes = len(job.kept + job.reduced) <= 3
+    common = few_axes and len(job.operands) == 2
     if _in_packets(job.kept + job.reduced, size, x.phase):
-        return "columns"
+        if few_axes and has_mask(job.operands):
+            small &= elements <= tuning.general_masked_elements
+        return "general" if not common and small else "columns"
+    in_rows = _in_packets(job.reduced + job.kept, size, x.phase)
+    if not (common and in_rows) and small:
+        return "general"
     if job.terms.summed != Term.GAIN_SLOPE and tiles.fits(job, tuning):  # which stage x alone
-        return "tiles"
-    if _in_packets(job.reduced + job.kept, size, x.phase):
+        return "general" if small else "tiles"
+    if in_rows:
         return "rows"
     contiguous_rows = len(job.reduced) == 1 and row.strides[X] == size != column.strides[X]
     return "ragged" if contiguous_rows and row.size * size >= tuning.ragged_bytes else "strided"
 
 
+def _is_widened_half(job: Reduction) -> bool:
+    """A packet of halves would need eight float64 sums, which shared memory has no room for."""
+    return job.terms.dtype == "float64" and ITEMSIZE[job.operands[X].dtype] == 2
+
+
 def _in_packets(axes: tuple[Axis, ...], size: int, phase: int) -> bool:
     """Whether aligned packets along the first axis cover x exactly."""
-    offsets = phase | axes[0].size * size
-    for axis in axes[1:]:
-        offsets |= axis.strides[X]
-    return axes[0].strides[X] == size and offsets % PACKET == 0
+    offsets = [phase, axes[0].size * size, *[axis.strides[X] for axis in axes[1:]]]
+    return axes[0].strides[X] == size and all_multiples(offsets, PACKET)
 
 
 def _for_unaligned(job: Reduction, tuning: Tuning) -> tuple[Launch, ...]:
@@ -97,7 +100,7 @@ def _narrow_family(job: Reduction, tuning: Tuning) -> str:
 
 
 def _for_elementwise(job: Elementwise, tuning: Tuning) -> tuple[Launch, ...]:
-    if count(job.axes[X]) <= tuning.general_elements and not elementwise.is_common(job):
+    if not elementwise.is_common(job, tuning) and count(job.axes[X]) <= tuning.general_elements:
         return general.plan(job, tuning)
     if job.terms.stored != Term.SLOPE:
         return (elementwise.plan(job, tuning),)

@@ -4,7 +4,16 @@ from typing import NamedTuple
 
 from ..core import jobs
 from ..core.jobs import Reduction, X, count, position
-from ..core.operands import ITEMSIZE, PACKET, Role, accumulator, ceil_div, floor_power_of_two
+from ..core.operands import (
+    ITEMSIZE,
+    PACKET,
+    Role,
+    accumulator,
+    ceil_div,
+    ceil_power_of_two,
+    floor_power_of_two,
+)
+from ..core.symbolic import maximum, minimum, where
 from .launches import WARP, inner_outputs
 from .tuning import Tuning
 
@@ -53,25 +62,27 @@ def measure(job: Reduction, family: str, tuning: Tuning) -> Work:
     run, least_slices = min(tuning.run_bytes // (width * size), WARP), 1
     if inner < run:
         least_steps = tuning.least_steps * (1 if len(job.operands) == 2 else 2)
-        affordable = max(steps // least_steps, min(steps // 2, 2))
-        least_slices = floor_power_of_two(min(ceil_div(run, inner), affordable))
+        affordable = maximum(steps // least_steps, minimum(steps // 2, 2))
+        least_slices = floor_power_of_two(minimum(ceil_div(run, inner), affordable))
     return Work(family, size, width, slot_outputs, slots, inner, terms, steps, least_slices)
 
 
-def small(work: Work, depth: int, most_parts: int, tuning: Tuning) -> Walk:
-    """Latency sets the time, so a thread gets one batch of loads, however narrow its block."""
+def small(work: Work, depth: int, most_steps: int, most_parts: int, tuning: Tuning) -> Walk:
+    """Latency sets the time, so a thread gets one batch of loads, however narrow its block.
+
+    Where one block would leave its threads over `most_steps`, the sums are split.
+    """
     slots, steps = work.slots, work.steps
-    most_across = min(work.inner, slots, WARP)
+    most_across = minimum(work.inner, WARP, slots)
     to_fill = tuning.multiprocessors * tuning.resident_threads // slots
-    sharing = max(work.least_slices, min(ceil_div(steps, depth), to_fill))  # threads to a slot
-    slices = floor_power_of_two(2 * sharing - 1)
-    across = min(most_across, max(2, tuning.threads // slices))
-    slices, parts = min(slices, floor_power_of_two(_MOST_THREADS // across)), 1
-    too_long = steps > slices * tuning.most_small_steps and sharing >= 2 * slices  # for one block
-    if too_long and most_parts > 1:
+    sharing = maximum(work.least_slices, minimum(ceil_div(steps, depth), to_fill))  # a slot
+    slices = ceil_power_of_two(sharing)
+    across = minimum(most_across, maximum(2, tuning.threads // slices))
+    slices, parts = minimum(slices, floor_power_of_two(_MOST_THREADS // across)), 1
+    if (steps > slices * most_steps) & (sharing >= 2 * slices) and most_parts > 1:
         across, slices = most_across, floor_power_of_two(tuning.few_threads // most_across)
-        parts = min(ceil_div(sharing, slices), most_parts)
-    groups = min(tuning.few_threads // (across * slices), ceil_div(slots, across)) or 1
+        parts = minimum(ceil_div(sharing, slices), most_parts)
+    groups = maximum(minimum(tuning.few_threads // (across * slices), ceil_div(slots, across)), 1)
     return Walk(1, depth, across, slices, groups, *_cut(steps, parts, slices * depth, 1))
 
 
@@ -83,27 +94,28 @@ def large(job: Reduction, work: Work, tuning: Tuning) -> Walk:
 
     # How many threads should share a slot: enough to fill the GPU even with one batch each, and to
     # refill it many times while each still has several.
-    to_fill = min(ceil_div(resident, owners), steps // depth)
-    to_refill = min(tuning.waves * resident // owners, steps // (depth * tuning.batches))
-    sharing = max(work.least_slices, to_fill, to_refill)
+    to_fill = minimum(ceil_div(resident, owners), steps // depth)
+    to_refill = minimum(tuning.waves * resident // owners, steps // (depth * tuning.batches))
+    sharing = maximum(work.least_slices, to_fill, to_refill)
     across, threads = _block(job, work, owners, depth, sharing, tuning)
-    slices = floor_power_of_two(min(sharing, threads * 3 // 2 // across))
-    groups = max(1, min(threads // (across * slices), ceil_div(owners, across)))
+    slices = floor_power_of_two(minimum(sharing, threads * 3 // 2 // across))
+    groups = maximum(1, minimum(threads // (across * slices), ceil_div(owners, across)))
 
     # What one block cannot share out goes to parts, which cost scratch and a second pass.
-    parts, batch, blocks = 1, slices * depth, ceil_div(owners, across * groups)
-    if steps > 2 * tuning.batches * batch:  # or a block ends sooner
-        wanted = min(to_refill // slices, tuning.split_blocks * tuning.multiprocessors // blocks)
-        # So many parts would fill as much scratch as there is x.
-        as_large_as_x = work.terms * work.size // ITEMSIZE[accumulator(job.terms.dtype)]
-        parts = max(1, to_fill // slices, min(wanted, as_large_as_x // tuning.split_share))
-        if _leaves_a_tail(job, work, parts * blocks * across * slices * groups / resident, tuning):
-            parts = max(parts, min(wanted, as_large_as_x // tuning.tail_share))
-        parts = min(parts, jobs.most_parts(job), _MOST_PARTS)
+    batch, blocks = slices * depth, ceil_div(owners, across * groups)
+    wanted = minimum(to_refill // slices, tuning.split_blocks * tuning.multiprocessors // blocks)
+    # So many parts would fill as much scratch as there is x.
+    as_large_as_x = work.terms * work.size // ITEMSIZE[accumulator(job.terms.dtype)]
+    parts = maximum(1, to_fill // slices, minimum(wanted, as_large_as_x // tuning.split_share))
+    if _leaves_a_tail(job, work, parts * blocks * across * slices * groups / resident, tuning):
+        parts = maximum(parts, minimum(wanted, as_large_as_x // tuning.tail_share))
+    if (parts == 1) | (steps <= 2 * tuning.batches * batch):  # then a block ends sooner
+        return Walk(lanes, depth, across, slices, groups, *_cut(steps, 1, batch, 1))
+    parts = minimum(parts, jobs.most_parts(job), _MOST_PARTS)
     # If some blocks must wait their turn, short last parts keep the GPU from idling behind them.
     waiting = parts * blocks * threads > resident
-    tapered = waiting and tuning.taper <= parts <= jobs.most_parts(job) // 2
-    cut = _cut(steps, parts, batch, tuning.taper if tapered else 1)
+    tapered = waiting & (tuning.taper <= parts) & (parts <= jobs.most_parts(job) // 2)
+    cut = _cut(steps, parts, batch, where(tapered, tuning.taper, 1))
     return Walk(lanes, depth, across, slices, groups, *cut)
 
 
@@ -130,22 +142,22 @@ def _block(
     """How many slots it has `across`, and about how many threads, if `sharing` share each slot."""
     resident = tuning.multiprocessors * tuning.resident_threads
     pieces = _pieces_to_join(job, work.x_bytes, tuning)
-    across, threads = min(work.inner * pieces, owners, WARP), tuning.threads
-    if (across < min(work.inner, owners) or pieces > 1) and owners < threads:
-        across = ceil_div(owners, ceil_div(owners, across))  # no nearly empty last block
-    medium = work.x_bytes <= tuning.medium_bytes and work.steps <= tuning.medium_steps
-    if medium and work.width > 1:  # more blocks, in place of parts
-        to_fill = max(ceil_div(owners * threads, resident), threads * depth // max(work.steps, 1))
-        across = min(across, max(2, to_fill))
-
-    many_waves = owners * (tuning.few_threads // across) >= tuning.few_waves * resident
-    if work.width > 1 and (across * sharing < threads or many_waves):
-        threads = tuning.few_threads
+    across, threads = minimum(work.inner * pieces, WARP, owners), tuning.threads
+    uneven = ((across < minimum(work.inner, owners)) | (pieces > 1)) & (owners < threads)
+    across = where(uneven, ceil_div(owners, ceil_div(owners, across)), across)  # no thin last block
+    if work.width > 1:
+        # A medium job gets more blocks, in place of parts.
+        medium = (work.x_bytes <= tuning.medium_bytes) & (work.steps <= tuning.medium_steps)
+        one_batch = threads * depth // maximum(work.steps, 1)
+        to_fill = maximum(2, ceil_div(owners * threads, resident), one_batch)
+        across = where(medium, minimum(across, to_fill), across)
+        many_waves = owners * (tuning.few_threads // across) >= tuning.few_waves * resident
+        threads = where((across * sharing < threads) | many_waves, tuning.few_threads, threads)
     masked = position(job.operands, Role.WEIGHT) > 0 and job.terms.maskable
     if masked and work.family in COLUMNS and not job.terms.stored:
         # Masks make the blocks' work uneven, and smaller blocks share it out better.
-        narrow = floor_power_of_two(max(tuning.run_bytes // PACKET, tuning.threads // sharing))
-        across, threads = min(across, narrow), tuning.few_threads
+        narrow = floor_power_of_two(maximum(tuning.run_bytes // PACKET, tuning.threads // sharing))
+        across, threads = minimum(across, narrow), tuning.few_threads
     return across, threads
 
 
@@ -155,7 +167,7 @@ def _leaves_a_tail(job: Reduction, work: Work, waves: float, tuning: Tuning) -> 
         return False
     if work.size == 2 or work.width == 1:  # two thirds as many threads are resident
         waves *= 1.5
-    return work.x_bytes >= tuning.tail_bytes and 1 < waves <= tuning.tail_waves
+    return work.x_bytes >= tuning.tail_bytes and (waves > 1) & (waves <= tuning.tail_waves)
 
 
 def _pieces_to_join(job: Reduction, x_bytes: int, tuning: Tuning) -> int:
@@ -172,8 +184,10 @@ def _pieces_to_join(job: Reduction, x_bytes: int, tuning: Tuning) -> int:
 
 def _cut(steps: int, parts: int, batch: int, taper: int) -> tuple[int, tuple[int, int, int]]:
     """Into about so many parts of whole batches. The last quarter is cut `taper` times as fine."""
-    long_steps = (ceil_div(steps, parts * batch) or 1) * batch
+    if parts == 1:
+        return 1, (0, steps, steps)
+    long_steps = ceil_div(steps, parts * batch) * batch
     long_parts = ceil_div(steps, long_steps) * 3 // 4
     short_steps = ceil_div(long_steps, taper * batch) * batch
     parts = long_parts + ceil_div(steps - long_parts * long_steps, short_steps)
-    return parts or 1, (long_parts, long_steps, short_steps)
+    return parts, (long_parts, long_steps, short_steps)

@@ -55,6 +55,5 @@ def _eager_backward(given: Tensors, call: Call) -> Any:
         question = call, *given
         ready = tensors.recall(question, (*given.values(),))
         if ready or tensors.can_launch_directly(given.values()):
-            plan, addresses = ready or tensors.plan_anew(question, call, given)
-            return plan.run(addresses)
+            return tensors.run(ready or tensors.plan_anew(question, call, given))
     return call.operation.through_operator(given, call)

@@ -15,9 +15,10 @@ from torch.fx import Proxy
 from torch.overrides import handle_torch_function
 
 from . import torch_internals
-from .operations.rescale import NORM_SLOPE, RESCALED, scale_and_shift_gradients, step
+from .operations.rescale import NORM_SLOPE, RESCALED, SQUARE, scale_and_shift_gradients, step
 from .rescaling import norm_of, rescale
 from .tensors import PLAIN
+from .torch_internals import intercepted, takes_an_autograd_function
 
 
 class _Layer(NamedTuple):
@@ -48,7 +49,7 @@ def gelu_grn(
         weight, bias = weight.view(-1, *[1] * (axes - 2)), bias.view(-1, *[1] * (axes - 2))
     layer = _Layer(axis, (*(range(1, axes - 1) if channels_last else range(2, axes)),), eps, form)
     is_plain = not is_dynamo_compiling() and type(x) in PLAIN
-    if not (is_plain and torch_internals.takes_an_autograd_function(x, weight, bias)):
+    if not is_plain or (intercepted() and not takes_an_autograd_function(x, weight, bias)):
         return _by_rescale(x, weight, bias, layer)
     if not (is_grad_enabled() and (x.requires_grad or weight.requires_grad or bias.requires_grad)):
         return _forward(x, weight, bias, layer)[0]
@@ -64,9 +65,14 @@ def _by_rescale(x: Tensor, weight: Tensor, bias: Tensor, layer: _Layer) -> Tenso
 
 def _forward(x: Tensor, weight: Tensor, bias: Tensor, layer: _Layer) -> tuple[Tensor, ...]:
     axis, spatial, eps, form = layer
-    norm = norm_of(x, spatial, form)
-    divisor = norm.mean(axis, True) + eps
-    scale = torch.addcmul(divisor, norm, weight) / divisor
+    if intercepted():  # a tracer may differentiate these later, and a checkpoint may keep them
+        norm = norm_of(x, spatial, form)
+        divisor = norm.mean(axis, True) + eps
+        scale = torch.addcmul(divisor, norm, weight) / divisor
+    else:  # the same in place, which is quicker
+        norm = step(SQUARE, spatial, form, x=x).sqrt_()
+        divisor = norm.mean(axis, True).add_(eps)
+        scale = torch.addcmul(divisor, norm, weight).div_(divisor)
     return step(RESCALED, spatial, form, x=x, scale=scale, shift=bias), norm, divisor, scale
 
 

@@ -1,6 +1,7 @@
 """Every kind of array as an address and a `View`, by way of the array interfaces."""
 
 import functools
+import math
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,6 +11,9 @@ from torch import Tensor
 
 from ..core.operands import ITEMSIZE, PACKET, View, dense_strides
 from .arguments import NAMES, Accepted, dtype_name
+
+Shape = tuple[int, ...]
+Layout = tuple[Shape, tuple[int, ...], int]  # the shape, the strides and the phase
 
 
 def describe_tensor(tensor: Tensor, argument: str) -> tuple[int, View]:
@@ -25,14 +29,14 @@ def describe_tensor(tensor: Tensor, argument: str) -> tuple[int, View]:
 def describe_by_strides(tensor: Tensor, argument: str) -> tuple[int, View]:
     """Runs no operator, so an interceptor has nothing to record."""
     size, shape = tensor.itemsize, tuple(map(int, tensor.shape))
-    strides = [stride * size for stride in tensor.stride()]
+    strides = [int(stride) * size for stride in tensor.stride()]
     return _describe(argument, NAMES[tensor.dtype], tensor.data_ptr(), shape, strides)
 
 
-def describe_array(
+def read_array(
     array: Any, interface: Mapping[str, Any], argument: str, accepted: Accepted
-) -> tuple[int, View]:
-    """`interface` is its `__cuda_array_interface__` or NumPy's `__array_interface__`."""
+) -> tuple[int, str, Layout]:
+    """Its address, dtype and layout, from `__cuda_array_interface__` or `__array_interface__`."""
     masked = getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())  # `np.ma` would import it
     if interface.get("mask") is not None or isinstance(array, masked):
         raise TypeError(f"{argument} must be a dense array, got a masked one")
@@ -41,21 +45,37 @@ def describe_array(
     if typestr[1:] == "V2" and str(getattr(array, "dtype", "")).endswith("bfloat16"):
         typestr = "bfloat16"
     # Numba exports a broadcast array as if it were contiguous.
-    strides = array.strides if is_numba_array(array) else interface.get("strides")
-    layout = tuple(interface["shape"]), tuple(strides or ())
+    shape = interface["shape"]
+    strides = (array.strides if is_numba_array(array) else interface.get("strides")) or ()
+    if type(array) is not np.ndarray:  # they may be lists, or hold NumPy's integers
+        shape, strides = (*map(int, shape),), (*map(int, strides),)
     dtype = _dtype_name(typestr, argument, accepted)
-    view = _array_view(argument, dtype, *layout, address and PACKET + address % PACKET)
-    return address if 0 not in view.shape else 0, view
+    address = _checked_address(argument, address, shape)
+    layout = shape, strides, address % PACKET
+    if math.gcd(address, *strides) % ITEMSIZE[dtype] or len(strides) not in (0, len(shape)):
+        view_of(argument, dtype, *layout)  # names any fault, before a driver is asked about it
+    return address, dtype, layout
 
 
-@functools.lru_cache(256)
-def _array_view(
-    argument: str, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...], address: int
-) -> View:
-    """`address` need only be null or aligned as the real one is, so that calls share a result."""
-    if (strides and len(strides) != len(shape)) or min(shape, default=0) < 0:
+def in_bytes(argument: str, dtype: str, shape: Shape, strides: Sequence[int], phase: int) -> View:
+    """From strides that count elements, as PyTorch's do."""
+    return view_of(argument, dtype, shape, [stride * ITEMSIZE[dtype] for stride in strides], phase)
+
+
+def view_of(argument: str, dtype: str, shape: Shape, strides: Sequence[int], phase: int) -> View:
+    """No strides means a contiguous array."""
+    size = ITEMSIZE[dtype]
+    if (strides and len(strides) != len(shape)) or any([length < 0 for length in shape]):
         raise ValueError(f"{argument} must have a stride for each size, got {strides} for {shape}")
-    return _describe(argument, dtype, address, tuple(map(int, shape)), strides)[1]
+    if 0 in shape:
+        return View(argument, dtype, shape, dense_strides(shape, size))
+    strides = tuple(strides) or dense_strides(shape, size)
+    if phase % size or any([shape[d] > 1 and s % size for d, s in enumerate(strides)]):
+        raise ValueError(
+            f"{argument}'s elements must be aligned to {size} bytes, "
+            f"got an address of {phase} modulo {PACKET} and strides {strides}"
+        )
+    return View(argument, dtype, shape, strides, phase)
 
 
 def is_numba_array(array: Any) -> bool:
@@ -72,18 +92,16 @@ def _dtype_name(typestr: str, argument: str, accepted: Accepted) -> str:
 
 
 def _describe(
-    argument: str, dtype: str, address: int, shape: tuple[int, ...], given: Sequence[int] | None
+    argument: str, dtype: str, address: int, shape: Shape, strides: Sequence[int] | None
 ) -> tuple[int, View]:
-    """No strides means a contiguous array."""
-    size = ITEMSIZE[dtype]
+    address = _checked_address(argument, address, shape)
+    return address, view_of(argument, dtype, shape, strides or (), address % PACKET)
+
+
+def _checked_address(argument: str, address: int, shape: Shape) -> int:
+    """That of an empty array is 0."""
     if 0 in shape:
-        return 0, View(argument, dtype, shape, dense_strides(shape, size))
+        return 0
     if address == 0:
         raise ValueError(f"{argument} must have memory for its elements, got a null pointer")
-    strides = tuple(map(int, given)) if given else dense_strides(shape, size)
-    if address % size or (given and any(s % size and shape[d] > 1 for d, s in enumerate(strides))):
-        raise ValueError(
-            f"{argument}'s elements must be aligned to {size} bytes, "
-            f"got an address of {address % PACKET} modulo {PACKET} and strides {strides}"
-        )
-    return address, View(argument, dtype, shape, strides, address % PACKET)
+    return address

@@ -48,8 +48,8 @@ class Operation:
     gradients: Callable[[Tensors, Any, list[str]], Tensors] | None = None
     # Adds any tensors that only x's gradient needs.
     for_gradient_of_x: Callable[[Tensors], Tensors] | None = None
-    # (tensors, an input's name) -> whether a result like it has its memory order, or is contiguous.
-    keeps_order: Callable[[Tensors, str], bool] = lambda tensors, name: True
+    # (the arrays' names, an input's) -> whether a result like it has its memory order.
+    keeps_order: Callable[[Container[str], str], bool] = lambda names, name: True
     # (x, request) -> the result's dtype, if the call names none.
     default_dtype: Callable[[Tensor, Any], torch.dtype] = _as_a_sum
     # request -> whether the result has x's shape, dtype and memory order. If not, it is contiguous.
@@ -66,13 +66,13 @@ class Call(NamedTuple):
     dtype: Any  # of the result; None for the default
     of: tuple[str, ...] = ()  # in a backward pass, the one or two inputs whose gradients it gives
 
-    def empty_results(self, tensors: Tensors) -> list[Tensor]:
-        """Those that are shaped like an input. If there are none, its one result is contiguous."""
-        results = []
-        for name in self.of or (("x",) if self.operation.like_x(self.request) else ()):
-            model, ordered = tensors[name], self.operation.keeps_order(tensors, name)
-            results.append(torch.empty_like(model) if ordered else model.new_empty(model.shape))
-        return results
+    def result_models(self, arrays: Container[str]) -> list[tuple[str, bool]]:
+        """The inputs that its results are shaped like, and whether each keeps its memory order.
+
+        If there are none, its one result is contiguous.
+        """
+        names = self.of or (("x",) if self.operation.like_x(self.request) else ())
+        return [(name, self.operation.keeps_order(arrays, name)) for name in names]
 
 
 def unpack(question: tuple[Any, ...], arrays: tuple[Any, ...]) -> tuple[Call, dict[str, Any]]:

@@ -137,10 +137,10 @@ class Operator:
     def kernel(self, *args: Any, direct: bool = False) -> Any:
         question, given = self._split(args, direct)
         ready = tensors.recall(question, given) or tensors.plan_anew(question, *self.parse(args))
-        return ready[0].run(ready[1])
+        return tensors.run(ready)
 
     def repeat(self, args: Sequence[Any]) -> Any:
-        """The results, if `autograd_kernel` has launched just such a call directly.
+        """The results, if `autograd_kernel` has launched a call of this class directly.
 
         This spares a compiled graph the dispatcher, which costs several times the launch.
         """
@@ -149,12 +149,17 @@ class Operator:
         ready = self.may_repeat and tensors.recall(*self._split(args, True))
         if not ready or (ready[0].requires_grad and is_grad_enabled()):
             return None
-        return ready[0].run(ready[1])
+        return tensors.run(ready)
 
     def fake_kernel(self, *args: Any) -> Any:
         call, given = self.parse(args)
         call, shape = check_tensors(call, given)
-        alike = call.empty_results(given)
+        alike = [
+            torch.empty_like(given[name])
+            if keeps_order
+            else given[name].new_empty(given[name].shape)
+            for name, keeps_order in call.result_models(given)
+        ]
         return as_returned(alike or [given["x"].new_empty(shape, dtype=call.dtype)])
 
     @entry_point

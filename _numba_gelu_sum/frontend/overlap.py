@@ -6,7 +6,7 @@ usual cases are settled by arithmetic, and the rest by NumPy, within a limit on 
 
 from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -15,30 +15,36 @@ from ..core.operands import ITEMSIZE, View, extent
 _MOST_WORK = 1_000_000  # candidates for a shared byte: some milliseconds
 
 
-class Overlap:
-    """The check for one layout of a call's arrays. Making it checks `out` against itself."""
+class Overlap(NamedTuple):
+    """The check for one layout of a call's arrays."""
 
-    __slots__ = ("_inputs", "_out", "out_index")
-
-    def __init__(self, views: Sequence[View]) -> None:
-        self.out_index = [view.array for view in views].index("out")
-        self._out = views[self.out_index]
-        _check_apart_from_itself(self._out)
-        start, end = extent(self._out)
-        # For each input, the distances to `out` at which their ranges of bytes meet.
-        self._inputs = [
-            (index, view, range(extent(view)[0] - end + 1, extent(view)[1] - start))
-            for index, view in enumerate(views)
-            if index != self.out_index and 0 not in view.shape + self._out.shape
-        ]
+    out_index: int
+    views: Sequence[View]
+    # For each input, its index and the distances to `out` between which their bytes may meet.
+    inputs: Sequence[tuple[int, int, int]]
 
     def check(self, addresses: Sequence[int]) -> None:
-        out = addresses[self.out_index]
-        for index, view, close in self._inputs:
-            if out - addresses[index] in close and _overlap(
-                _stand_in(addresses[index], view), _stand_in(out, self._out)
+        out_index, views, inputs = self
+        out = addresses[out_index]
+        for index, low, high in inputs:
+            if low < out - addresses[index] < high and _overlap(
+                _stand_in(addresses[index], views[index]), _stand_in(out, views[out_index])
             ):
-                raise ValueError(f"out must lie apart from {view.array}, got one that overlaps it")
+                name = views[index].array
+                raise ValueError(f"out must lie apart from {name}, got one that overlaps it")
+
+
+def of(views: Sequence[View]) -> Overlap:
+    """This checks `out` against itself."""
+    out_index = [view.array for view in views].index("out")
+    _check_apart_from_itself(out := views[out_index])
+    start, end = extent(out)
+    inputs = [
+        (index, extent(view)[0] - end, extent(view)[1] - start)
+        for index, view in enumerate(views)
+        if index != out_index and 0 not in view.shape + out.shape
+    ]
+    return Overlap(out_index, views, inputs)
 
 
 def _check_apart_from_itself(out: View) -> None:
@@ -65,8 +71,10 @@ def _overlap(a: np.ndarray[Any, Any], b: np.ndarray[Any, Any]) -> bool:
 def _nests(view: View) -> bool:
     """Whether each axis steps over all the axes with smaller strides."""
     reach = ITEMSIZE[view.dtype]
-    for stride, size in sorted(zip(map(abs, view.strides), view.shape, strict=True)):
-        if size > 1 and stride < reach:
+    for stride, size in sorted(
+        [(abs(view.strides[d]), n) for d, n in enumerate(view.shape) if n > 1]
+    ):
+        if stride < reach:
             return False
         reach += stride * (size - 1)
     return True

@@ -1,69 +1,55 @@
-"""The one cache of plans, for every kind of array and both passes. Compiled kernels outlive it.
+"""Plans for every kind of array and both passes, kept by the class of their call.
 
-It takes no lock: each step is atomic, and a race can only make a plan be forgotten early.
+A *class* is all of a call but its arrays' sizes, strides and addresses: the options, dtypes, ranks
+and device. It is checked once. Its `DynamicPlanner` then gives the plan for each layout.
 """
 
-import functools
-from collections import deque
-from collections.abc import Hashable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from ..core.operands import View
-from . import backends
+from . import backends, overlap
 from .operation import Call
-from .overlap import Overlap
 
-MOST_PLANS = 8192  # at under 3 KB each
-_MOST_LATEST = 8  # for a hint. A call tries them in turn.
+MOST_KEYS, _MOST_FOR_A_KEY = 512, 32
 
 
-@functools.lru_cache(256, typed=True)
-def shared(value: Any) -> Any:
-    """One copy of equal values, for the thousands of plans that differ only in their sizes."""
-    return value
+class Plan(NamedTuple):
+    """What every call with some layout does. It holds no address, since streams share it."""
+
+    run: Callable[[Any, int, Sequence[int]], None]  # these three are a `Program`
+    commands: Any
+    scratch_bytes: int
+    results: Any  # what the caller needs to allocate them
+    extents: Any  # and to check that its arrays have memory
+    overlap: overlap.Overlap | None  # for a call that has an `out`
 
 
-class Plan:
-    """What every call with some layout does. `launch` takes the address of each of the views."""
-
-    __slots__ = ("call", "device", "hint", "launch", "names", "overlap", "scratch_bytes", "used")
-
-    def __init__(
-        self, call: Call, given: Mapping[str, View], results: Mapping[str, View], device: int
-    ) -> None:
-        self.call, self.names, self.device = shared(call), shared((*given,)), device
-        self.overlap = Overlap([*given.values()]) if "out" in given else None
-        program = call.operation.program(backends.backend(device), {**given, **results}, call)
-        self.launch, self.scratch_bytes = program
-        self.hint: Hashable = None  # its key in `latest`
-        self.used = False  # a call that finds the plan sets this
+def make(
+    call: Call,
+    given: Mapping[str, View],
+    results: Mapping[str, View],
+    device: int,
+    to_allocate: Any,
+    extents: Any = (),
+) -> Plan:
+    """Its program takes the address of each of the views."""
+    apart = overlap.of([*given.values()]) if "out" in given else None
+    program = call.operation.program(backends.backend(device), {**given, **results}, call)
+    return Plan(*program, to_allocate, extents, apart)
 
 
-by_layout: dict[Hashable, tuple[Any, ...]] = {}
-latest: dict[Hashable, tuple[Any, ...]] = {}  # a few of them, under keys that are quicker to make
-_oldest_first: deque[tuple[Hashable, Plan]] = deque()
+# There is no lock: each step is atomic, and a race can only make a class be forgotten early.
+classes: dict[Hashable, tuple[Any, ...]] = {}
 
 
-def add(key: Hashable, plan: Plan) -> None:
-    """Once full, each new plan replaces the oldest that has not been used since its last turn."""
-    while len(_oldest_first) >= MOST_PLANS:
-        old_key, old = _oldest_first.popleft()
-        if old.used:
-            old.used = False
-            _oldest_first.append((old_key, old))
-            continue
-        latest.pop(old.hint, None)
-        if others := tuple([one for one in by_layout.pop(old_key, ()) if one is not old]):
-            by_layout[old_key] = others
-    by_layout[key] = (plan, *by_layout.get(key, ()))
-    _oldest_first.append((key, plan))
+def add(key: Hashable, first: Any) -> None:
+    """Few programs fill this, but an option such as `empty` could take a new value in each call."""
+    if len(classes) >= MOST_KEYS and key not in classes:
+        for oldest in [*classes][: MOST_KEYS // 8]:
+            classes.pop(oldest, None)
+    others = [one for one in classes.get(key, ()) if one is not first]
+    classes[key] = first, *others[: _MOST_FOR_A_KEY - 1]
 
 
-def note_latest(hint: Hashable, plan: Plan) -> None:
-    plan.hint = hint
-    latest[hint] = plan, *latest.get(hint, ())[: _MOST_LATEST - 1]
-
-
-def clear() -> None:
-    for container in (by_layout, latest, _oldest_first):
-        container.clear()
+clear = classes.clear

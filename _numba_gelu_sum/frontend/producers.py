@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from ..core.operands import View
 from . import backends
 from .interfaces import is_numba_array
 
@@ -57,11 +56,11 @@ def await_gpu(array: Any) -> None:
         array = array.base
 
 
-def empty_like(x: Any, view: View, stream: int) -> tuple[Any, int, int]:
+def empty_like(x: Any, shape: tuple[int, ...], dtype: str, stream: int) -> tuple[Any, int, int]:
     """A new array of the kind that x gives, its address, and the stream that it belongs to."""
     if _is_cupy(x):
         cupy = sys.modules["cupy"]
-        array = cupy.ndarray(view.shape, numpy_dtype(view.dtype))
+        array = cupy.ndarray(shape, numpy_dtype(dtype))
         return array, array.data.ptr, cupy.cuda.get_current_stream().ptr or stream
     from ..cuda.runtime import internals
 
@@ -71,7 +70,7 @@ def empty_like(x: Any, view: View, stream: int) -> tuple[Any, int, int]:
     # An unknown producer's stream may be destroyed before the result is read.
     own = getattr(x, "stream", None)
     own = own if isinstance(own, cuda.cudadrv.driver.Stream) else cuda.legacy_default_stream()
-    array = cuda.device_array(view.shape, numpy_dtype(view.dtype), stream=own)
+    array = cuda.device_array(shape, numpy_dtype(dtype), stream=own)
     return array, array.__cuda_array_interface__["data"][0], int(own) or LEGACY_STREAM
 
 

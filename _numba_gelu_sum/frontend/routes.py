@@ -6,7 +6,7 @@ tensors on another device, ONNX export     PyTorch's own expression
 NumPy, CuPy and other arrays               `other_arrays`
 
 A *question* is all of a call but its arrays: (operation, dtype, the arrays' names, *the fields of
-its request). It is the key of a plan, so two may be equal only if they mean the same.
+its request). Plans are kept under it, so two may be equal only if they mean the same.
 """
 
 from collections.abc import Iterable
@@ -17,11 +17,10 @@ from torch import Tensor, is_grad_enabled
 from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
-from . import operators, other_arrays, tensors, torch_internals
+from . import operators, other_arrays, overlap, tensors, torch_internals
 from .autograd import record
 from .operation import Call, Tensors, check_tensors, unfused_results, unpack
-from .overlap import Overlap
-from .tensors import PLAIN, exporting_to_onnx, has_kernels, recall
+from .tensors import PLAIN, exporting_to_onnx, has_kernels, recall, run
 from .torch_internals import in_a_mode
 
 
@@ -45,20 +44,20 @@ def eager(question: tuple[Any, ...], arrays: tuple[Any, ...]) -> Any:
             return through_pytorch(_for_torchscript(call, checked, given["x"]), given)
         ready = tensors.plan_anew(question, call, given)
 
-    plan, addresses = ready
+    found, plan, addresses = ready
     if plan.overlap:  # the call has an `out`
-        if plan.requires_grad:
+        if found.requires_grad:
             _check_recording(arrays)
         _check_writable(out := arrays[plan.overlap.out_index])
         plan.overlap.check(addresses)
-        plan.run(addresses)
+        run(ready)
         increment_version(out)
         return out
-    if plan.requires_grad and is_grad_enabled():
-        if plan.has_inference:  # autograd cannot save that as it is
-            return through_pytorch(plan.call, unpack(question, arrays)[1])
-        return record((plan.call, plan.names, plan.run, addresses), *arrays)
-    return plan.run(addresses)
+    if found.requires_grad and is_grad_enabled():
+        if found.has_inference:  # autograd cannot save that as it is
+            return through_pytorch(found.call, unpack(question, arrays)[1])
+        return record((found.call, found.names, run, ready), *arrays)
+    return run(ready)
 
 
 def traced(question: tuple[Any, ...], arrays: tuple[Any, ...]) -> Any:
@@ -93,7 +92,7 @@ def _check_memory(arrays: Tensors) -> None:
     if "out" in arrays and tensors.has_bytes(arrays["out"]):
         _check_writable(arrays["out"])
         addresses, views = zip(*tensors.check_memory(arrays).values(), strict=True)
-        Overlap(views).check(addresses)
+        overlap.of(views).check(addresses)
     tensors.check_memory({name: tensor for name, tensor in arrays.items() if tensor.is_neg()})
 
 

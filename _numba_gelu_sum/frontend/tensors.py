@@ -1,8 +1,8 @@
 """Kernels on tensors, launched directly: the bottom of every route for a tensor.
 
-The first call with some layout is checked in full, and its plan is kept under the caller's
-*question*: the arguments that are not tensors. A later call may reuse the plan only if nothing
-that those checks looked at has changed.
+The first call of a class is checked in full, and the class is kept under the caller's *question*:
+the arguments that are not tensors. The checks of shapes are part of planning, so a trace has them
+among its guards. The tensors' memory is checked in every call.
 """
 
 import sys
@@ -14,113 +14,126 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ..core import operands
+from ..core.dynamic import DynamicPlanner
 from ..core.operands import ITEMSIZE, PACKET, View
 from . import backends, interfaces, plans, torch_internals
-from .arguments import NAMES
-from .operation import Call, Tensors, check_tensors
-from .plans import by_layout, latest
+from .arguments import DTYPES, NAMES
+from .memory_order import strides_like
+from .operation import Call, Tensors, check_shapes, check_tensors
+from .plans import Plan, classes
 from .torch_internals import allocate_on_cpu, allocate_on_gpu, current_device, current_stream
 
 PLAIN = (Tensor, torch.nn.Parameter)
+_QUICK_TO_TRY = 4  # classes under one question. One that is further back moves to the front.
 
 
-class TensorPlan(plans.Plan):
+class TensorClass:
+    """The calls that differ only in their tensors' sizes, strides and addresses."""
+
     __slots__ = (
-        *("allocate", "has_inference", "memory", "recognises"),
-        *("requires_grad", "results", "several_gpus"),
+        *("allocate", "call", "device", "dtypes", "has_inference", "names", "plan"),
+        *("recognises", "requires_grad", "several_gpus"),
     )
 
     def __init__(self, call: Call, tensors: Tensors) -> None:
-        (call, shape), x = check_tensors(call, tensors), tensors["x"]
-        views, memory = {}, []  # each tensor's index, phase, itemsize and extent
+        self.call, _ = check_tensors(call, tensors)
         for name, tensor in tensors.items():
-            views[name] = view = interfaces.describe_tensor(tensor, name)[1]
-            extent = check_storage(tensor, view)
-            memory.append((len(views) - 1, view.phase, ITEMSIZE[view.dtype], extent))
-        results, layouts = {}, []  # the shape, strides and dtype of each, to allocate
-        # These are made only to learn PyTorch's choice of strides.
-        for name, alike in zip(("out", "stored"), call.empty_results(tensors), strict=False):
-            results[name] = interfaces.describe_by_strides(alike, name)[1]
-            layouts.append((tuple(alike.shape), alike.stride(), alike.dtype))
-        if not results and "out" not in tensors:
-            results["out"] = operands.dense_view("out", NAMES[call.dtype], shape)
-            layouts.append((shape, operands.dense_strides(shape, 1), call.dtype))
-        super().__init__(call, views, results, x.get_device())
-
-        self.memory, self.results = tuple(memory), tuple(layouts)
+            check_storage(tensor, interfaces.describe_tensor(tensor, name)[1])
+        self.names, self.device = (*tensors,), tensors["x"].get_device()
+        self.dtypes = [NAMES[tensor.dtype] for tensor in tensors.values()]
         self.recognises = torch_internals.recogniser(*tensors.values())
         self.requires_grad = any([tensor.requires_grad for tensor in tensors.values()])
         self.has_inference = self.requires_grad and any(map(Tensor.is_inference, tensors.values()))
         self.several_gpus = self.device != backends.CPU and torch.cuda.device_count() > 1
         self.allocate = allocate_on_cpu if self.device == backends.CPU else allocate_on_gpu
+        self.plan = DynamicPlanner(self._plan).plan
 
-    def run(self, addresses: list[int]) -> Any:
-        """The new results, if there are any. At small sizes this is the whole cost of a call."""
-        device, allocate = self.device, self.allocate
-        results: Any = None
-        if self.several_gpus and current_device() != device:
-            with torch.cuda.device(device):
-                return self.run(addresses)
-        for shape, strides, dtype in self.results:
-            result = allocate(shape, strides, dtype)
-            addresses.append(result.data_ptr())
-            results = result if results is None else (results, result)
-        if self.scratch_bytes:  # its own, in stream order, so that other streams never share it
-            scratch = allocate((self.scratch_bytes,), (1,), torch.uint8)
-            addresses.append(scratch.data_ptr())
-        self.launch(0 if device < 0 else current_stream(device), addresses)
-        return results
+    def _plan(self, *layouts: Any) -> Plan:
+        views, strides, extents = {}, {}, []
+        for k, (name, dtype) in enumerate(zip(self.names, self.dtypes, strict=True)):
+            shape, strides[name], phase = layouts[3 * k : 3 * k + 3]
+            views[name] = view = interfaces.in_bytes(name, dtype, (*shape,), strides[name], phase)
+            if 0 not in shape:
+                extents.append((k, ITEMSIZE[dtype], operands.extent(view)[1]))
+        call, shape = check_shapes(self.call, views, self.call.dtype)
+
+        to_allocate = []  # the shape, strides and dtype of each result
+        for name, keeps_order in call.result_models(views):
+            _, dtype, own_shape, *_ = views[name]
+            own = strides_like(own_shape, strides[name]) if keeps_order else None
+            to_allocate.append(
+                (own_shape, own or operands.dense_strides(own_shape, 1), DTYPES[dtype])
+            )
+        if not to_allocate and "out" not in views:
+            to_allocate.append((shape, operands.dense_strides(shape, 1), call.dtype))
+        results = {
+            name: interfaces.in_bytes(name, NAMES[dtype], own_shape, own, 0)
+            for name, (own_shape, own, dtype) in zip(("out", "stored"), to_allocate, strict=False)
+        }
+        return plans.make(call, views, results, self.device, to_allocate, extents)
 
 
-Ready = tuple[TensorPlan, list[int]]  # a plan, and the addresses to run it on
+Ready = tuple[TensorClass, Plan, list[int]]  # with the addresses to run the plan on
 
 
-def recall(question: Hashable, tensors: Sequence[Tensor], plan: Any = None) -> Ready | None:
-    """The plan whose first call's checks would have found the same in these tensors, if any.
+def run(ready: Ready) -> Any:
+    """The new results, if there are any. With `recall`, this is the whole cost of a small call."""
+    found, (launch, commands, scratch_bytes, to_allocate, _, _), addresses = ready
+    device, allocate = found.device, found.allocate
+    results: Any = None
+    if found.several_gpus and current_device() != device:
+        with torch.cuda.device(device):
+            return run(ready)
+    for shape, strides, dtype in to_allocate:
+        result = allocate(shape, strides, dtype)
+        addresses.append(result.data_ptr())
+        results = result if results is None else (results, result)
+    if scratch_bytes:  # its own, in stream order, so that other streams never share it
+        scratch = allocate((scratch_bytes,), (1,), torch.uint8)
+        addresses.append(scratch.data_ptr())
+    launch(commands, 0 if device < 0 else current_stream(device), addresses)
+    return results
 
-    It tries `plan` alone, or else the latest few of this size, and then all of this layout.
-    """
+
+def recall(question: Hashable, tensors: Sequence[Tensor], known: Any = None) -> Ready | None:
+    """By one of the classes that are `known`. None if none fits, or a tensor lacks its memory."""
+    layouts: Any
     try:
-        # The number of elements is much cheaper to ask for than the shape.
-        hint = question, tensors[0].numel()
-        for found in (plan,) if plan else latest.get(hint, ()):
+        known = known or classes[question]
+        # The layouts come first: a nested tensor raises here, where a recogniser would abort.
+        if len(tensors) == 1:  # the loop would add a twentieth to the commonest call
+            x = tensors[0]
+            addresses = [address := x.data_ptr()]
+            layouts = x.shape, x.stride(), address % PACKET
+        else:
+            addresses, layouts = [], []
+            for x in tensors:
+                addresses.append(address := x.data_ptr())
+                layouts += x.shape, x.stride(), address % PACKET
+        for found in known:
             if found.recognises(*tensors):
-                addresses = []
-                for index, phase, itemsize, extent in found.memory:
-                    tensor = tensors[index]
-                    address, start = tensor.data_ptr(), tensor.storage_offset() * itemsize
-                    if extent and not (  # `check_storage` again, inline for speed
-                        address % PACKET == phase
-                        and start < address
-                        and start + extent <= tensor.untyped_storage().nbytes()
-                    ):
-                        break
-                    addresses.append(address)
-                else:
-                    found.used = True
-                    return found, addresses
-        others = () if plan else by_layout.get(_key(question, tensors), ())
-    except (AttributeError, RuntimeError, TypeError):  # a bad argument, which the checks will name
+                break
+        else:
+            return None
+    except (AttributeError, KeyError, RuntimeError, TypeError):  # the checks name a bad argument
         return None
-    for other in others:  # they differ in little but their devices and PyTorch's state
-        if ready := recall(question, tensors, other):
-            plans.note_latest(hint, other)
-            return ready
-    return None
+    if found is not known[0] and found not in known[:_QUICK_TO_TRY]:
+        plans.add(question, found)
+    plan = found.plan(*layouts)
+    for index, itemsize, extent in plan.extents:  # `check_storage` again, inline for speed
+        x = tensors[index]
+        start = x.storage_offset() * itemsize
+        if addresses[index] <= start or start + extent > x.untyped_storage().nbytes():
+            return None
+    return found, plan, addresses
 
 
 def plan_anew(question: Hashable, call: Call, tensors: Tensors) -> Ready:
-    plan, given = TensorPlan(call, tensors), [*tensors.values()]
-    question = plans.shared(question)
-    plans.add(_key(question, given), plan)
-    plans.note_latest((question, given[0].numel()), plan)
-    return plan, [tensor.data_ptr() for tensor in given]
-
-
-def _key(question: Hashable, tensors: Sequence[Tensor]) -> Hashable:
-    """A hash saves memory, and will do because `recall` checks each plan that it finds."""
-    layouts = [(t.dtype, t.shape, t.stride(), t.data_ptr() % PACKET) for t in tensors]
-    return hash((question, *layouts)), question
+    new = TensorClass(call, tensors)
+    ready = recall(question, [*tensors.values()], [new])
+    assert ready, "a new class has checked the tensors' memory"
+    plans.add(question, new)
+    return ready
 
 
 def can_launch_directly(tensors: Iterable[Tensor]) -> bool:

@@ -86,24 +86,21 @@ _TensorGuards = _find("torch._C:_dynamo.guards.TensorGuards")
 
 
 def recogniser(*tensors: Tensor) -> Callable[..., bool]:
-    """A test of whether tensors are like these in all but their memory. It keeps none alive.
+    """A test of whether tensors are like these in all but their layout and memory.
 
-    Dynamo's compares, in one native call, type, dtype, device, shape, strides, requires_grad and
-    the dispatch keys in force, which tell of negated views, autocast and most interceptors.
+    Dynamo's compares, in one native call, type, dtype, device, rank, requires_grad and the dispatch
+    keys in force, which tell of negated views, autocast and most interceptors. It keeps no tensor.
     """
     if _TensorGuards is None or len({*map(id, tensors)}) < len(tensors):  # it would never pass
         state = _state(tensors)
         return lambda *others: _state(others) == state
-    shapes, strides = [], []
-    for tensor in tensors:
-        shapes.append([*tensor.shape])
-        strides.append([*tensor.stride()])
-    return _TensorGuards(*tensors, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides).check
+    unknown = [[None] * tensor.dim() for tensor in tensors]
+    return _TensorGuards(*tensors, dynamic_dims_sizes=unknown, dynamic_dims_strides=unknown).check
 
 
 def _state(tensors: tuple[Any, ...]) -> object:
     try:
-        layouts = [(t.dtype, t.device, t.layout, t.shape, t.stride()) for t in tensors]
+        layouts = [(t.dtype, t.device, t.layout, len(t.stride())) for t in tensors]
         kinds = [
             (type(t), t.requires_grad, t.is_neg(), t.is_inference(), not t.data_ptr())
             for t in tensors

@@ -1,10 +1,11 @@
 """The terms that a job sums or stores, from whichever operands it has. With z = x + bias:
 
     GELU           weight * gelu(z)
+    WEIGHT         weight
     SLOPE          incoming * scale * weight / total * gelu'(z)
     WEIGHT_SLOPE   incoming * scale / total * (gelu(z) - centre)
 
-A zero weight leaves the first two out, whatever the others hold. The third takes an inf or NaN
+A zero weight leaves GELU and SLOPE out, whatever the others hold. The last takes an inf or NaN
 under a zero weight as 0, and leaves out a mean that has no weight at all. The terms of
 `gelu_rescale` are in `rescaled`.
 
@@ -24,6 +25,7 @@ from .lowering import Function
 Elements = Mapping[Role, Function]
 _FACTORS = {  # the total goes first, since weight / total is modest whatever they are
     Term.IDENTITY: (),
+    Term.WEIGHT: (),
     Term.GELU: (Role.WEIGHT,),
     Term.SLOPE: (Role.TOTAL, Role.WEIGHT, Role.SCALE, Role.INCOMING),
     Term.WEIGHT_SLOPE: (Role.TOTAL, Role.SCALE, Role.INCOMING),
@@ -66,8 +68,8 @@ def nothing(elements: Elements, arithmetic: Arithmetic) -> Any:
 
 def _value(term: Term, form: str, elements: Elements, arithmetic: Arithmetic) -> Function:
     jit, x = arithmetic.jit, elements[Role.X]
-    if term == Term.IDENTITY:
-        return x
+    if term in (Term.IDENTITY, Term.WEIGHT):
+        return x if term == Term.IDENTITY else elements[Role.WEIGHT]
     apply = (gelu.slope if term == Term.SLOPE else gelu.value)(form, arithmetic)
     if bias := elements.get(Role.BIAS):
         value = jit(lambda load, j: apply(x(load, j) + bias(load, j)))

@@ -6,13 +6,11 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from ...core.operands import ITEMSIZE, PACKET, Role, accumulator
+from ...core.operands import ITEMSIZE, PACKET, accumulator
 from ...numerics.lowering import Function
-from ...numerics.terms import Elements
 from ..launches import Variant
 from . import intrinsics
 from .intrinsics import CudaArithmetic
-from .reader import Load
 
 
 def carry_steps(variant: Variant) -> int:
@@ -110,23 +108,23 @@ def divider(bits: int, arithmetic: CudaArithmetic) -> Function:
     return arithmetic.jit(divide)
 
 
-def scaler(
-    length: int, slot_outputs: int, elements: Elements, arithmetic: CudaArithmetic
-) -> Function:
-    """scale(sums, held, plan). A true division keeps the mean of equal terms exact."""
-    zero, one, divisor = arithmetic.real(0), arithmetic.real(1), elements.get(Role.DIVISOR)
+def scaler(length: int, counts: bool, arithmetic: CudaArithmetic) -> Function:
+    """scale(sums, plan) finishes `length` sums. If it `counts`, their weights' totals follow them.
 
-    def scale(sums: Any, held: Any, plan: Any) -> None:
+    A true division keeps the mean of equal terms exact.
+    """
+    zero, one = arithmetic.real(0), arithmetic.real(1)
+
+    def scale(sums: Any, plan: Any) -> None:
         if plan.repeats != one or plan.divisor != one:
             for k in range(length):
                 sums[k] = sums[k] / plan.divisor * plan.repeats
 
-    if divisor is None:
+    def divide(k: Any, sums: Any, plan: Any) -> None:
+        total = sums[length + k]
+        sums[k] = plan.empty if sums[k] == total == zero else sums[k] / total
+
+    if not counts:
         return arithmetic.jit(scale)
-
-    def divide(k: Any, sums: Any, held: Any, plan: Any) -> None:
-        total = divisor(Load(held, k // slot_outputs, held, 0), k % slot_outputs)
-        sums[k] = plan.empty if sums[k] == total == zero else sums[k] / total * plan.repeats
-
     divide_all = intrinsics.unrolled(length, arithmetic.jit(divide))
-    return arithmetic.jit(lambda sums, held, plan: divide_all((sums, held, plan)))
+    return arithmetic.jit(lambda sums, plan: divide_all((sums, plan)))

@@ -17,7 +17,7 @@ from .reader import Load, Reader
 
 # (the operand's position in the job, its access) -> address(where, j), of element j of a load.
 Addressing = Callable[[int, Access], Function]
-_READ = {Role.X, Role.WEIGHT, Role.BIAS, Role.INCOMING, Role.TOTAL, Role.DIVISOR, Role.CENTRE}
+_READ = {Role.X, Role.WEIGHT, Role.BIAS, Role.INCOMING, Role.TOTAL, Role.CENTRE}
 _READ |= {Role.GAIN, Role.SHIFT, Role.NORM}
 
 
@@ -77,7 +77,8 @@ class Operands:
         self._masked = mask is not None
         self.wanted = mask.any_nonzero(self.elements[Role.WEIGHT]) if mask else jit(lambda _: True)
         # `wanted` is exact for a repeated weight, so that its terms need no test of their own.
-        zeros = not (mask and mask.access.way == "repeat")
+        self.repeats_weight = bool(mask and mask.access.way == "repeat")
+        zeros = not self.repeats_weight
         held = [role for role, one in readers.items() if one.access.held]
         first = [Role.WEIGHT] if mask and not mask.access.held else []
         self.weight_words = sum(readers[role].registers for role in first)
@@ -147,6 +148,13 @@ class Operands:
             return total[0]
 
         return self._arithmetic.jit(subtotal)
+
+    def counter(self, terms: int) -> Function:
+        """count(load) -> the total weight of the so many terms that a load adds to one sum."""
+        weight, times = self.elements[Role.WEIGHT], self._arithmetic.real(terms)
+        if self.repeats_weight:
+            return self._arithmetic.jit(lambda load: weight(load, 0) * times)
+        return self.subtotal(self.adders[1])
 
     def each(self, actions: Iterable[Function]) -> Function:
         """Functions of two arguments, in turn."""

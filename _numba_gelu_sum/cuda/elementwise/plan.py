@@ -4,7 +4,18 @@ from typing import NamedTuple
 
 from ...core.jobs import Axis, Elementwise, Term, X, count, position
 from ...core.operands import ITEMSIZE, PACKET, Operand, Role, ceil_div
-from ..launches import Access, Axes, Index, Launch, Real, Variant, index_bits, padded, way_to_read
+from ..launches import (
+    Access,
+    Axes,
+    Index,
+    Launch,
+    Real,
+    Variant,
+    has_mask,
+    index_bits,
+    padded,
+    way_to_read,
+)
 from ..tuning import Tuning
 
 _DEPTH = 2
@@ -45,16 +56,20 @@ def plan(job: Elementwise, tuning: Tuning) -> Launch:
     return Launch(variant, job.operands, grid, (tuning.few_threads, 1), 0, arguments)
 
 
-def is_common(job: Elementwise) -> bool:
-    """Whether it is the gradient of a plain sum, all in whole packets. Those have few variants."""
-    if len(job.operands) > 3 or job.terms.stored != Term.SLOPE:
+def is_common(job: Elementwise, tuning: Tuning) -> bool:
+    """Whether it is the gradient of a plain sum or of a sizeable masked one, all in whole packets.
+
+    Those have few variants.
+    """
+    masked = has_mask(job.operands)
+    if job.terms.stored != Term.SLOPE or (len(job.operands) > 3 and not masked):
         return False
     width = PACKET // ITEMSIZE[job.operands[X].dtype]
-    ways = [
-        _way_to_read(*each, width, False, False)
-        for each in zip(job.operands, job.axes, strict=True)
-    ]
-    return "gather" not in ways and len(job.axes[X]) == 1 and len(job.axes[-1]) <= 3
+    for operand, axes in zip(job.operands, job.axes, strict=True):
+        most_axes = 1 if operand.role == Role.X else 3
+        if len(axes) > most_axes or _way_to_read(operand, axes, width, False, False) == "gather":
+            return False
+    return not masked or count(job.axes[X]) > tuning.general_masked_elements
 
 
 def _way_to_read(
@@ -67,8 +82,8 @@ def _way_to_read(
     else:
         way = way_to_read(operand, width, step, [axis.strides[0] for axis in others])
     # Finding eight elements from the first and the last pays. Finding four does not.
-    straddles = others and step == ITEMSIZE[operand.dtype] and first.size >= width >= 8
-    return "straddle" if way == "gather" and straddles and large else way
+    adjacent = way == "gather" and others and step == ITEMSIZE[operand.dtype]
+    return "straddle" if adjacent and large and first.size >= width >= 8 else way
 
 
 def _sheet(axes: tuple[Axis, ...]) -> int:

@@ -37,4 +37,4 @@ def split(job: Elementwise, k: int) -> tuple[Reduction, Elementwise, int]:
     operands, axes = list(job.operands), list(job.axes)
     operands[k] = Operand(Role.INCOMING, PARTIALS, incoming.dtype)
     axes[k] = jobs.merge(in_order, 1)
-    return copy, job._replace(operands=tuple(operands), axes=tuple(axes)), length
+    return copy, job._replace(operands=tuple(operands), axes=tuple(axes), unmerged=()), length

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import re
-import struct
 from collections.abc import Callable
 from typing import Any
 
@@ -23,20 +22,19 @@ PlainKernel = Callable[[], Any]  # defines `gelu_sum_kernel`, which imports Numb
 
 
 class PlainParameters:
-    """Packs the plain kernel's two arrays as Numba's own launch would.
+    """Lays out the plain kernel's two arrays as Numba's own launch would.
 
     An array is (owner, parent, elements, itemsize, address, *shape, *strides) in 64-bit words.
     """
 
-    address_slots = 4, 15
-    _struct = struct.Struct("20q")
+    address_slots, codes = (4, 15), "q" * 20
 
-    def pack(self, launch: Launch) -> bytes:
+    def values(self, launch: Launch) -> tuple[int, ...]:
         (r, along_r), (b, along_b), (d, along_d) = launch.arguments
         size = ITEMSIZE[launch.variant.source]
         x = 0, 0, r * b * d, size, 0, r, b, d, along_r[X], along_b[X], along_d[X]
         out = 0, 0, b * d, size, 0, b, d, along_b[OUT], along_d[OUT]
-        return self._struct.pack(*x, *out)
+        return *x, *out
 
 
 def cubin(launch: Launch, capability: tuple[int, int], plain: PlainKernel) -> tuple[bytes, bytes]:

@@ -9,9 +9,9 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ...core import process
+from ...core import process, symbolic
 from ...core.jobs import Job, Reduction, Segmented
-from ...core.program import Launcher, Sources
+from ...core.program import Command, Sources
 from ..launches import Launch, Variant
 from ..planner import fuses, plan
 from ..tuning import Tuning
@@ -20,8 +20,8 @@ from .parameters import Parameters
 
 # A message to the driver is a CUlaunchConfig (grid, block, shared bytes, stream and no
 # attributes), the length of the kernel's parameters, and then those.
-_HEADER = struct.Struct("7IQQQQ")
-_HEADER_WORDS, _STREAM_SLOT = _HEADER.size // 8, 4
+_HEADER = "IIIIIIIQQQQ"
+_HEADER_BYTES, _STREAM_SLOT = struct.calcsize(_HEADER), 4
 _MOST_PARAMETER_BYTES, _MOST_BLOCKS = 4096, (1 << 31) - 1  # the driver's limits
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0  # its CU_LAUNCH_PARAM_ keys
 _idle_buffers: list[tuple[Any, ...]] = []  # a call takes one, so threads never share it
@@ -45,34 +45,33 @@ class Gpu:
     def fuses(self, job: Reduction | Segmented) -> bool:
         return fuses(job, self.tuning)
 
-    def load(self, launch: Launch, sources: Sources) -> Launcher:
-        """The device must be the current one at each call, unless the thread has no context yet."""
+    def load(self, launch: Launch, sources: Sources) -> Command:
         if launch.grid[0] > _MOST_BLOCKS:
             raise ValueError(f"x is too large: it needs {launch.grid[0]:,} blocks, over 2**31 - 1")
-        function, pack, slots = self._kernels.get(launch.variant) or self._compile(launch)
-        packed, launch_kernel, device = pack(launch), self._launch_kernel, self.device
-        config = *launch.grid, 1, *launch.block, 1, launch.shared_bytes, 0, 0, 0
-        message = _HEADER.pack(*config, len(packed)) + packed
-        start, operands = slice(len(message)), launch.operands
-        slots = [(slots[operands[k].role], *source) for k, source in enumerate(sources)]
+        function, layout, slots = self._kernels.get(launch.variant) or self._compile(launch)
+        length, operands = struct.calcsize(layout.codes), launch.operands
+        header = *launch.grid, 1, *launch.block, 1, launch.shared_bytes, 0, 0, 0, length
+        message = symbolic.pack(_HEADER + layout.codes, (*header, *layout.values(launch)))
+        slots = tuple([(slots[operands[k].role], *source) for k, source in enumerate(sources)])
+        return function, slice(_HEADER_BYTES + length), message, slots
 
-        def run(stream: int, addresses: Sequence[int]) -> None:
-            try:
-                buffer = _idle_buffers.pop()
-            except IndexError:
-                buffer = _new_buffer()
-            octets, words, config, extra = buffer
-            octets[start] = message
+    def run(self, commands: Sequence[Command], stream: int, addresses: Sequence[int]) -> None:
+        """The device must be the current one, unless the thread has no context yet."""
+        try:
+            buffer = _idle_buffers.pop()
+        except IndexError:
+            buffer = _new_buffer()
+        octets, words, config, extra = buffer
+        for function, span, message, slots in commands:
+            octets[span] = message
             words[_STREAM_SLOT] = stream
             for slot, array, offset in slots:
                 words[slot] = addresses[array] + offset
-            if launch_kernel(config, function, None, extra):
-                device.adopt()  # a new thread, autograd's too, starts with no context
-                with device:
-                    driver.checked((launch_kernel(config, function, None, extra),))
-            _idle_buffers.append(buffer)  # the driver has copied it
-
-        return run
+            if self._launch_kernel(config, function, None, extra):
+                self.device.adopt()  # a new thread, autograd's too, starts with no context
+                with self.device:
+                    driver.checked((self._launch_kernel(config, function, None, extra),))
+        _idle_buffers.append(buffer)  # the driver has copied it
 
     def sets_alarm(self, run: Callable[[int], None], stream: int) -> bool:
         with self.device:
@@ -96,15 +95,15 @@ class Gpu:
             return driver.read(address, length)
 
     def _compile(self, launch: Launch) -> tuple[Any, Any, Any]:
-        """The kernel's handle, what packs its parameters, and where each address goes in those."""
+        """The kernel's handle, its parameters' layout, and where each address goes in those."""
         variant, device = launch.variant, self.device
         with process.undisturbed():
             if variant not in self._kernels:
                 code = compiler.cubin(launch, device.capability, self._plain_kernel)
                 layout = parameters_of(launch)
                 pairs = zip(variant.accesses, layout.address_slots, strict=True)
-                slots = {access.role: _HEADER_WORDS + slot for access, slot in pairs}
-                self._kernels[variant] = _argument(device.load(*code)), layout.pack, slots
+                slots = {access.role: _HEADER_BYTES // 8 + slot for access, slot in pairs}
+                self._kernels[variant] = _argument(device.load(*code)), layout, slots
         return self._kernels[variant]
 
 
@@ -114,8 +113,8 @@ def parameters_of(launch: Launch) -> Parameters | compiler.PlainParameters:
 
 def _new_buffer() -> tuple[Any, ...]:
     """Room for a message, as bytes and as words, and the two pointers that the driver wants."""
-    memory = ctypes.create_string_buffer(_HEADER.size + _MOST_PARAMETER_BYTES)
-    parameters = ctypes.addressof(memory) + _HEADER.size
+    memory = ctypes.create_string_buffer(_HEADER_BYTES + _MOST_PARAMETER_BYTES)
+    parameters = ctypes.addressof(memory) + _HEADER_BYTES
     extra = (ctypes.c_void_p * 5)(_BUFFER_POINTER, parameters, _BUFFER_SIZE, parameters - 8, _END)
     octets = memoryview(memory).cast("B")
     return octets, octets.cast("Q"), ctypes.byref(memory), ctypes.byref(extra)

@@ -1,18 +1,17 @@
 """A launch's arguments as a kernel takes them: one block of bytes, with room for the addresses."""
 
-import functools
-import struct
 import typing
 from typing import Any
 
 from ...core.operands import accumulator
+from ...core.symbolic import maximum
 from ..launches import Launch
 
 _CODES = {"int32": "i", "int64": "q", "float32": "f", "float64": "d"}
 
 
 class Parameters:
-    """Packs every launch of one variant. A tuned kernel takes (addresses, arguments)."""
+    """Lays out every launch of one variant. A tuned kernel takes (addresses, arguments)."""
 
     def __init__(self, example: Launch) -> None:
         self._bits = example.variant.index_bits
@@ -21,24 +20,25 @@ class Parameters:
         self._groups = groups[0], groups[-1] + 1
         addresses, arguments = map(_codes, parameter_types(example))
         padding = "0q" if {*arguments} & {*"qd"} else ""  # at the end of a C struct
-        self._pack = struct.Struct(addresses + arguments + padding).pack
+        self.codes = addresses + arguments + padding  # of `values`, as `struct` writes them
         self.address_slots = tuple(range(len(self._room)))  # in 64-bit words
 
-    def pack(self, launch: Launch) -> bytes:
+    def values(self, launch: Launch) -> tuple[Any, ...]:
         """The groups of axes stand together among the arguments, and the rest are numbers."""
         arguments, (first, end) = launch.arguments, self._groups
         values = self._room + arguments[:first]
         for axes in arguments[first:end]:
-            for size, strides in axes:
+            for size, strides in axes[:-1]:
                 values += division_by(size, self._bits) + strides
-        return self._pack(*values, *arguments[end:])
+            values += axes[-1].size, 0, 0, *axes[-1].strides  # no index reaches past the last
+        return *values, *arguments[end:]
 
 
-@functools.lru_cache(4096)
 def division_by(size: int, bits: int) -> tuple[int, int, int]:
     """(size, magic, shift) as `intrinsics.locate` takes them, with magic as a signed number."""
-    shift = ((size or 1) - 1).bit_length()
-    return size, -((-1 << bits - 1 + shift) // (size or 1)) - (1 << bits), shift
+    divisor = maximum(size, 1)
+    shift = (divisor - 1).bit_length()
+    return size, -(1 << bits) - (-(1 << bits - 1) << shift) // divisor, shift
 
 
 def parameter_types(launch: Launch) -> tuple[tuple[Any, ...], tuple[Any, ...]]:

@@ -1,20 +1,21 @@
 """How the segment kernels share out rows."""
 
-import functools
 import math
 from typing import NamedTuple
 
-from ...core.jobs import OUT, PARTIALS, Axis, Segmented, Terms, X, bare_sum, count, merge, position
+from ...core.jobs import OUT, PARTIALS, Axis, Segmented, X, bare_sum, count, merge, position
 from ...core.operands import (
     ITEMSIZE,
     PACKET,
     Operand,
     Role,
     accumulator,
+    alignment,
     ceil_div,
     floor_power_of_two,
 )
 from ...core.segments import THROUGH, empty_bits, scratch_room, seam_bytes
+from ...core.symbolic import call, maximum, minimum, where
 from .. import launches
 from ..launches import SECTOR, WARP, Access, Axes, Index, Int64, Launch, Real, Variant
 from ..tuning import Tuning
@@ -119,9 +120,9 @@ def _sums(job: Segmented, tuning: Tuning) -> tuple[Launch, ...]:
     width, walk = shape.width, tuning.edge_walk_rows if shape.indexed else tuning.walk_rows
     most_shares = 1 + scratch_room(job) // (seam_bytes(job) + RECORD_BYTES)
     grid = _grid(job, count(job.columns) // width, tuning, walk, most_shares)
-    if min(grid.shares, most_shares) >= tuning.many_shares and grid.walk >= walk:
+    if (minimum(grid.shares, most_shares) >= tuning.many_shares) & (grid.walk >= walk):
         grid = _tapered(grid, job.rows, most_shares, tuning.short_shares_part)
-    seams, threads = max(grid.shares - 1, 0), grid.across * grid.walkers
+    seams, threads = maximum(grid.shares - 1, 0), grid.across * grid.walkers
     scratch = (
         Operand(Role.PIECES, PARTIALS, sums, offset=seams * RECORD_BYTES),
         Operand(Role.RECORDS, PARTIALS, "int64"),
@@ -151,11 +152,11 @@ def _sums(job: Segmented, tuning: Tuning) -> tuple[Launch, ...]:
 def _seams(job: Segmented, first: Launch, seams: int, tuning: Tuning) -> Launch:
     (sums, records), columns = first.operands[-2:], count(job.columns)
     totals = first.arguments.totals
-    width = math.gcd(columns, PACKET // ITEMSIZE[sums.dtype])
+    width = alignment(PACKET // ITEMSIZE[sums.dtype], columns)
     slots = columns // width
-    across = min(slots, tuning.seam_slots)
-    walkers = floor_power_of_two(min(tuning.seam_threads // across, 2 * seams - 1))
-    block_seams = min(walkers, tuning.block_seams)
+    across = minimum(slots, tuning.seam_slots)
+    walkers = floor_power_of_two(minimum(tuning.seam_threads // across, 2 * seams - 1))
+    block_seams = minimum(walkers, tuning.block_seams)
     blocks = (
         Axis(ceil_div(slots, across), (0, across)),
         Axis(ceil_div(seams, block_seams), (block_seams, 0)),
@@ -193,12 +194,12 @@ def _each_row(job: Segmented, tuning: Tuning) -> Launch:
     shape = _shape(job)
     fold, slices = ceil_div(job.fold, shape.width), 1
     if job.columns[0].strides[X] <= min([axis.strides[X] for axis in job.columns]):
-        slices = floor_power_of_two(min(fold, WARP, max(tuning.row_slices, fold // 8)))
+        slices = floor_power_of_two(minimum(fold, WARP, maximum(tuning.row_slices, fold // 8)))
     slots = count(job.columns) // shape.width // fold * slices
     grid = _grid(job, slots, tuning, tuning.each_row_walk_rows, job.rows, slices)
     # Where rows lie close together, turns keep a warp's stores together too.
-    rows_in_a_sector = floor_power_of_two(SECTOR // max(job.steps[OUT], 1))
-    turns = math.gcd(grid.walkers, tuning.most_turns, rows_in_a_sector)
+    rows_in_a_sector = floor_power_of_two(SECTOR // maximum(job.steps[OUT], 1))
+    turns = call(math.gcd, grid.walkers, tuning.most_turns, rows_in_a_sector)
     return Launch(
         _variant(job, "each row", shape, (), tuning),
         job.operands,
@@ -217,46 +218,39 @@ def _grid(
     job: Segmented, slots: int, tuning: Tuning, walk: int, most_shares: int, together: int = 1
 ) -> _Grid:
     """So many neighbouring slots must stay `together` in a block."""
-    rows, threads, small_walk = job.rows or 1, tuning.segment_threads, tuning.small_walk_rows
+    rows, threads, small_walk = maximum(job.rows, 1), tuning.segment_threads, tuning.small_walk_rows
     # A small input is bound by latency, so its walks are only as long as fills the GPU once.
     resident = tuning.multiprocessors * tuning.segment_resident_threads
-    walk = min(walk, ceil_div(rows * slots, resident * _DEPTH) * _DEPTH)
-    most_across = max(WARP, threads // ceil_div(rows, walk))
-    if job.sums and walk <= small_walk and rows <= threads * small_walk // 2:  # one share
-        most_across, most_shares = min(most_across, threads // ceil_div(rows, small_walk)), 1
+    walk = minimum(walk, ceil_div(rows * slots, resident * _DEPTH) * _DEPTH)
+    most_across = maximum(WARP, threads // ceil_div(rows, walk))
+    if job.sums and (walk <= small_walk) & (rows <= threads * small_walk // 2):  # one share
+        most_across, most_shares = minimum(most_across, threads // ceil_div(rows, small_walk)), 1
     across = ceil_div(ceil_div(slots, ceil_div(slots, most_across)), together) * together
     walkers = threads // across
-    if not job.sums and across * 4 <= WARP:
-        walkers = floor_power_of_two(walkers)  # so that they can take turns
-    walk = max(walk, ceil_div(rows, most_shares * walkers))
+    if not job.sums:  # narrow ones take turns
+        walkers = where(across * 4 <= WARP, floor_power_of_two(walkers), walkers)
+    walk = maximum(walk, ceil_div(rows, most_shares * walkers))
     shares = ceil_div(job.rows, walkers * walk)
     return _Grid(slots, across, ceil_div(slots, across), walkers, walk, shares)
 
 
 def _tapered(grid: _Grid, rows: int, most_shares: int, short_part: float) -> _Grid:
     least = rows * (short_part + (1 - short_part) / TAPER) / (most_shares * grid.walkers)
-    walk = math.ceil(max(grid.walk / TAPER, least) / _DEPTH) * _DEPTH
+    walk = call(math.ceil, maximum(grid.walk / TAPER, least) / _DEPTH) * _DEPTH
     if_all_short = ceil_div(rows, walk * grid.walkers)
-    long_shares = int(if_all_short * (1 - short_part) / TAPER)
+    long_shares = call(int, if_all_short * (1 - short_part) / TAPER)
     shares = if_all_short - (TAPER - 1) * long_shares
     return grid._replace(walk=walk, shares=shares, long_shares=long_shares)
 
 
 def _shape(job: Segmented) -> _Shape:
-    return _shape_of(job.operands, job.terms, job.columns, job.steps)
-
-
-@functools.lru_cache(64)
-def _shape_of(
-    operands: tuple[Operand, ...], terms: Terms, columns: tuple[Axis, ...], steps: tuple[int, ...]
-) -> _Shape:
-    """Remembered, since each batch of graphs has new lengths and little else that is new."""
+    operands, terms, columns, steps = job.operands, job.terms, job.columns, job.steps
     roles, (first, *others) = [operand.role for operand in operands], columns
     stored = position(operands, Role.STORED) if terms.summed else OUT
     width = _MOST_WIDTH  # as many elements as every load of x and every store of a term can take
     for k in (X, stored) if terms.stored else (X,):
         size, strides = ITEMSIZE[operands[k].dtype], [axis.strides[k] for axis in others]
-        aligned = math.gcd(PACKET, operands[k].phase, first.size * size, steps[k], *strides)
+        aligned = alignment(PACKET, operands[k].phase, first.size * size, steps[k], *strides)
         width = min(width, aligned // size if first.strides[k] == size else 1)
 
     accesses = [*launches.wide_accesses(operands)]
@@ -267,7 +261,7 @@ def _shape_of(
             way = launches.way_to_read(operands[k], width, along, [*across, steps[k]])
             accesses[k] = Access(role, dtype, way)
         if role in (*_FURTHER, Role.X) or k == stored:
-            once = THROUGH.get(role) not in roles and steps[k] != 0
+            once = THROUGH.get(role) not in roles and bool(steps[k])
             accesses[k] = accesses[k]._replace(
                 streamed=indexed and once and accesses[k].way == "wide"
             )
@@ -276,7 +270,7 @@ def _shape_of(
     if wide and indexed:
         depth = _EDGE_DEPTH
     slots, rows = launches.in_units_of(width, columns), (Axis(1, steps),)
-    reach = max([abs(stride) for axis in slots + rows for stride in axis.strides])
+    reach = maximum(*[abs(stride) for axis in slots + rows for stride in axis.strides])
     return _Shape(width, depth, (*accesses,), slots, rows, reach, indexed)
 
 
@@ -284,8 +278,8 @@ def _variant(
     job: Segmented, family: str, shape: _Shape, scratch: tuple[Operand, ...], tuning: Tuning
 ) -> Variant:
     # Twice, since a walk and a search may each overshoot by their own length.
-    most = 2 * max(job.rows, job.sources, job.segments, (job.sums or 1) * count(job.columns))
-    bits = launches.index_bits(max(most, shape.reach), (), tuning)
+    most = 2 * maximum(job.rows, job.sources, job.segments, (job.sums or 1) * count(job.columns))
+    bits = launches.index_bits(maximum(most, shape.reach), (), tuning)
     ranks = len(shape.slots), len(_totals(job))
     accesses = shape.accesses + launches.wide_accesses(scratch)
     return Variant(family, job.terms, accesses, shape.width, 1, shape.depth, bits, ranks)

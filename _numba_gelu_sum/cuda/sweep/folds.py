@@ -4,10 +4,9 @@ A few such rows together are one that is. So the first pass adds up those wider 
 packets, and the second *folds* its sums back to the true width.
 """
 
-import math
-
 from ...core.jobs import OUT, PARTIALS, Axis, Reduction, X, bare_sum, merge
-from ...core.operands import ITEMSIZE, PACKET, Operand, Role, accumulator
+from ...core.operands import ITEMSIZE, PACKET, Operand, Role, accumulator, alignment
+from ...core.symbolic import specialised
 from .. import walks
 from ..general import plan as general
 from ..launches import Launch
@@ -19,7 +18,7 @@ def widened(job: Reduction, tuning: Tuning) -> Reduction | None:
     """The job on the wider rows, without those left over. None if their sums would be too many."""
     (columns, strides), (rows, steps) = job.kept[0], job.reduced[0]
     size, sum_size = ITEMSIZE[job.operands[X].dtype], ITEMSIZE[accumulator(job.terms.dtype)]
-    together = PACKET // math.gcd(PACKET, columns * size)
+    together = PACKET // alignment(PACKET, columns * size)
     if (
         (len(job.operands), len(job.reduced), strides[X], steps[X]) != (2, 1, size, columns * size)
         or together == 1
@@ -35,7 +34,10 @@ def widened(job: Reduction, tuning: Tuning) -> Reduction | None:
 def plan(job: Reduction, wide: Reduction, family: str, tuning: Tuning) -> tuple[Launch, ...]:
     """The partial sums lie as x does, with fewer rows: a few for each part, and one left over."""
     x, dtype, (rows, steps) = job.operands[X], accumulator(job.terms.dtype), job.reduced[0]
-    together, row_bytes = wide.kept[0].size // job.kept[0].size, job.kept[0].size * ITEMSIZE[dtype]
+    together, row_bytes = (
+        specialised(wide.kept[0].size // job.kept[0].size),
+        job.kept[0].size * ITEMSIZE[dtype],
+    )
     work = walks.measure(wide, family, tuning)
     walk = walks.large(wide, work, tuning)
     left_over = rows % together

@@ -37,7 +37,8 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
     columns = shifted or variant.family == "columns"
     slot_outputs, arrays = variant.slot_outputs, len(variant.accesses)
     results, width_log2 = len(variant.terms.sums), width.bit_length() - 1
-    outputs = results * lanes * slot_outputs  # the sums of a second result come last
+    first_sums, counts = lanes * slot_outputs, variant.terms.counts
+    outputs = results * first_sums  # the sums of a second result, or of the weights, come last
 
     @jit
     def element_stride(plan: Any, k: Any) -> Any:
@@ -66,8 +67,11 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
     load_held, settle, store = operands.load_held, operands.settle, operands.store
     held_words, batch_words = lanes * operands.held_words, depth * lanes * operands.words
     start_words, held_room, no_offsets = lanes * arrays, max(held_words, 1), (0,) * arrays
-    add_slices = blocks.slice_adder(outputs, arithmetic)
-    scale = blocks.scaler(outputs, slot_outputs, operands.elements, arithmetic)
+    # Outputs that have the same weights share one total, until the end.
+    one_total = counts and (operands.repeats_weight or slot_outputs == 1)
+    running = first_sums + lanes if one_total else outputs
+    add_slices = blocks.slice_adder(running, arithmetic)
+    scale = blocks.scaler(first_sums if counts else outputs, counts, arithmetic)
 
     def for_each_load(action: Function) -> Function:
         """Calls action(load, where) for each lane, at each step of a batch that exists."""
@@ -89,6 +93,13 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
 
     def summer(result: int, add: Function) -> Function:
         """add_terms(sums, load)."""
+        if result and one_total:
+            count = operands.counter(width // slot_outputs)
+
+            def add_weights(sums: Any, load: Any) -> None:
+                sums[first_sums + load.lane] += count(load)
+
+            return jit(add_weights)
         subtotal = operands.subtotal(add)
 
         @jit
@@ -176,14 +187,16 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
 
     start_lanes = unrolled(lanes, start_lane)
 
-    def storer(dtype: str) -> Function:
+    def storer(dtype: str, sums_stored: int) -> Function:
         write, write_one = (blocks.writer(dtype, n, arithmetic) for n in (slot_outputs, 1))
 
         @jit
         def store_lane(n: Any, out: Any, sums: Any, plan: Any, owned: Any) -> None:
             (slot, hop, end), stride, lane = owned, plan.output_stride, n % lanes
             out += n // lanes * plan.second_offset
-            if index(slot + lane * hop) < end:
+            if index(slot + lane * hop) < end and (
+                n < lanes or not counts or plan.part_stride != 0
+            ):
                 back = overlap(index(slot + lane * hop), plan) if shifted else 0
                 address = out + locate(index(slot + lane * hop), plan.kept)[OUT] - back * stride
                 if slot_outputs == 1 or (plan.wide_store and back == 0):
@@ -192,10 +205,13 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
                     for k in range(slot_outputs):
                         write_one(address + k * stride, sums, n * slot_outputs + k)
 
-        return unrolled(results * lanes, store_lane)
+        return unrolled(sums_stored * lanes, store_lane)
 
     sums_dtype = accumulator(variant.terms.dtype)
-    store_results, store_partials = storer(variant.target), storer(sums_dtype)
+    store_results, store_partials = (
+        storer(variant.target, 1 if counts else results),
+        storer(sums_dtype, results),
+    )
     rounds = variant.target != sums_dtype
 
     def gelu_sum_sweep(addresses: Any, plan: Any) -> None:
@@ -213,7 +229,7 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
         held = intrinsics.registers(held_room, np.int32)
         thread = _Thread(recent, starts, held, plan)
         start_lanes((addresses, thread, owned_slots))
-        for k in range(outputs):
+        for k in range(running):
             totals[k] = recent[k] = real(0)
         if ragged:
             head = min(index((-starts[X] & (PACKET - 1)) // size), steps)
@@ -235,20 +251,23 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
         while index(step + lookahead * slices) < end:
             add_batch(thread, ahead, (step, slices, end, unchecked))
             if index(step & carry_mask) >= index((carry_steps - depth) * slices):
-                for k in range(outputs):
+                for k in range(running):
                     totals[k], recent[k] = carry(totals[k], recent[k])
             # Keep this last. NVVM may move it to the loop's end, even past code that uses it.
             step = index(step + depth * slices)
         if unchecked and step < end:
             add_batch(thread, ahead, (step, slices, end, False))
-        for k in range(outputs):
+        for k in range(running):
             totals[k] += recent[k]
 
         add_slices(totals, slices)
         if rank != 0:
             return
+        if running < outputs:
+            for k in range(first_sums):  # from the last, so that none is overwritten unread
+                totals[outputs - 1 - k] = totals[first_sums + (first_sums - 1 - k) // slot_outputs]
         if plan.part_stride == 0:
-            scale(totals, held, plan)
+            scale(totals, plan)
         if rounds and plan.part_stride == 0:
             store_results((addresses[OUT], totals, plan, owned_slots))
         else:

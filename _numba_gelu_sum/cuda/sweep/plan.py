@@ -5,6 +5,7 @@ from typing import NamedTuple
 from ...core import jobs
 from ...core.jobs import OUT, Axis, Reduction, X, count, merge, scaled
 from ...core.operands import ITEMSIZE, PACKET, Role, accumulator, ceil_div
+from ...core.symbolic import maximum, where
 from .. import launches, walks
 from ..general import plan as general
 from ..launches import WARP, Access, Axes, Index, Int64, Launch, Real, Variant
@@ -35,12 +36,13 @@ class Arguments(NamedTuple):
 def plan(job: Reduction, family: str, tuning: Tuning) -> tuple[Launch, ...]:
     work, target = walks.measure(job, family, tuning), job.operands[OUT].dtype
     if count(job.kept) * work.terms <= tuning.small_elements:
-        walk = walks.small(work, tuning.wide_shapes[-1][-1], jobs.most_parts(job), tuning)
+        depth = tuning.wide_shapes[-1][-1]
+        walk = walks.small(work, depth, tuning.most_small_steps, jobs.most_parts(job), tuning)
     else:
         walk = walks.large(job, work, tuning)
     if walk.parts == 1:
         return (launch(job, work, walk, tuning, target),)
-    first, second = jobs.split(job, walk.parts, keep_divisor=True)
+    first, second = jobs.split(job, walk.parts)
     first_pass = launch(first, work, walk, tuning, target, jobs.partial_bytes(job))
     return first_pass, *general.plan(second, tuning)
 
@@ -49,7 +51,7 @@ def scatters_stores(job: Reduction, tuning: Tuning) -> bool:
     """Whether the result is a transpose of x, and the sums are too short to hide that."""
     short = count(job.reduced) * ITEMSIZE[job.operands[X].dtype] <= tuning.run_bytes
     first = abs(job.kept[0].strides[OUT])
-    return short and any(abs(axis.strides[OUT]) < first for axis in job.kept)
+    return any(abs(axis.strides[OUT]) < first for axis in job.kept) and short
 
 
 def in_patches(job: Reduction, family: str, tuning: Tuning) -> Reduction:
@@ -93,20 +95,21 @@ def launch(
         reduced = launches.in_units_of(width, reduced)
 
     out_size, output_stride = ITEMSIZE[out.dtype], job.kept[0].strides[OUT]
-    offsets = out.phase | part_stride | job.second_offset
-    for axis in kept:
-        offsets |= axis.strides[OUT]
-    wide_store = output_stride == out_size and not offsets % PACKET % (slot_outputs * out_size)
+    offsets = out.phase, part_stride, job.second_offset, *[axis.strides[OUT] for axis in kept]
+    aligned = launches.all_multiples(offsets, min(PACKET, slot_outputs * out_size))
+    wide_store = (output_stride == out_size) & aligned
 
-    sums = across * slices * groups * lanes * slot_outputs * len(job.terms.sums) * (slices > 1)
-    bits = launches.index_bits(max(slots * slot_outputs, terms), kept + reduced, tuning)
+    thread_bytes = (
+        lanes * slot_outputs * len(job.terms.sums) * ITEMSIZE[accumulator(job.terms.dtype)]
+    )
+    bits = launches.index_bits(maximum(slots * slot_outputs, terms), kept + reduced, tuning)
     ranks, steps = (len(kept), len(reduced)), terms if family == "ragged" else steps
     return Launch(
         Variant(family, job.terms, accesses, width, lanes, depth, bits, ranks, slot_outputs),
         job.operands,
         (ceil_div(slots, across * groups * lanes), parts),
         (across, slices * groups),
-        sums * ITEMSIZE[accumulator(job.terms.dtype)],
+        where(slices > 1, across * (slices * groups) * thread_bytes, 0),
         Arguments(
             *(part_stride, job.second_offset, kept, reduced, job.kept[0].size, slots, steps, *cuts),
             *(slices.bit_length() - 1, output_stride, wide_store),

@@ -39,7 +39,8 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
     )
     held_room, load_words = max(operands.held_words, 1), operands.words
     write = blocks.writer(variant.target, 1, arithmetic)
-    scale = blocks.scaler(1, 1, operands.elements, arithmetic)
+    scale = blocks.scaler(1, variant.terms.counts, arithmetic)
+    count = operands.counter(width) if variant.terms.counts else arithmetic.jit(lambda _: real(0))
 
     @arithmetic.jit
     def stage(tile: Any, base: Any, first: Any, end: Any) -> None:
@@ -63,33 +64,40 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
 
     @arithmetic.jit
     def add_load(at: Any, term: Any, thread: Any) -> Any:
-        """`width` terms from the `term`th, whose x is `at` this address in the tile."""
+        """The sum and weight of `width` terms from the `term`th, whose x is `at` this address."""
         held, starts, plan = thread
         load = Load(held, 0, intrinsics.registers(load_words, np.int32), 0)
         where = at, starts, term, plan
         load_weight(load, where)
         if not wanted(load):
-            return real(0)
+            return real(0), real(0)
         load_rest(load, where)
-        return subtotal(load)
+        return subtotal(load), count(load)
 
     @arithmetic.jit
     def add_output(at: Any, hop: Any, end: Any, thread: Any) -> Any:
         # The planner keeps this short enough to need no compensation.
-        total, term, last_whole = real(0), int32(0), int32(end - (depth - 1) * hop)
+        total, weights, term, last_whole = (
+            real(0),
+            real(0),
+            int32(0),
+            int32(end - (depth - 1) * hop),
+        )
         while at < last_whole:
-            batch = add_load(at, term, thread)
+            batch, batch_weights = add_load(at, term, thread)
             for k in range(1, depth):
-                batch += add_load(int32(at + k * hop), int32(term + k * width), thread)
-            total += batch
+                more = add_load(int32(at + k * hop), int32(term + k * width), thread)
+                batch, batch_weights = batch + more[0], batch_weights + more[1]
+            total, weights = total + batch, weights + batch_weights
             at, term = int32(at + depth * hop), int32(term + depth * width)
         while depth > 1 and at < end:
-            total += add_load(at, term, thread)
+            more = add_load(at, term, thread)
+            total, weights = total + more[0], weights + more[1]
             at, term = int32(at + hop), int32(term + width)
-        return total
+        return total, weights
 
     def gelu_sum_tiles(addresses: Any, plan: Any) -> None:
-        x, tile, sums = addresses[X], shared_memory(), intrinsics.registers(1, real)
+        x, tile, sums = addresses[X], shared_memory(), intrinsics.registers(2, real)
         held, starts = (
             intrinsics.registers(held_room, np.int32),
             intrinsics.registers(arrays, np.int64),
@@ -107,8 +115,8 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
             for k in range(arrays):
                 starts[k] = addresses[k] + offsets[k]
             load_held(Load(held, 0, held, 0), (at, starts, int32(0), plan))
-            sums[0] = add_output(at, plan.hop, int32(at + plan.span), (held, starts, plan))
-            scale(sums, held, plan)
+            sums[0], sums[1] = add_output(at, plan.hop, int32(at + plan.span), (held, starts, plan))
+            scale(sums, plan)
             write(starts[OUT], sums, 0)
             output = index(output + cuda.blockDim.x)
 

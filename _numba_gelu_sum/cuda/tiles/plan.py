@@ -1,10 +1,10 @@
 """When the tiles kernel is used, and how large its tiles are."""
 
-import math
 from typing import NamedTuple
 
 from ...core.jobs import Reduction, X, count
-from ...core.operands import ITEMSIZE, PACKET, ceil_div
+from ...core.operands import ITEMSIZE, PACKET, alignment, ceil_div
+from ...core.symbolic import maximum, minimum
 from .. import launches
 from ..launches import WARP, Axes, Index, Int32, Launch, Real, Variant
 from ..tuning import Tuning
@@ -40,8 +40,8 @@ def fits(job: Reduction, tuning: Tuning) -> bool:
     if inner > 1:
         return inner * terms_bytes > tuning.adjacent_bytes
     # Rows whose length is a power of two share out evenly, and would meet in the same banks.
-    conflicts = math.gcd(terms_bytes, _BANKS_BYTES) // max(4, _width(job) * size)
-    uneven = terms_bytes > tuning.adjacent_bytes and terms_bytes.bit_count() > 1
+    conflicts = alignment(_BANKS_BYTES, terms_bytes) // max(4, _width(job) * size)
+    uneven = terms_bytes > tuning.adjacent_bytes and terms_bytes & (terms_bytes - 1) != 0
     return uneven and conflicts <= tuning.bank_conflicts
 
 
@@ -49,9 +49,11 @@ def plan(job: Reduction, tuning: Tuning) -> Launch:
     size, length = ITEMSIZE[job.operands[X].dtype], job.reduced[0].size
     inner = launches.inner_outputs(job)
     outputs, width = count(job.kept), _width(job)
-    rounds = min(tuning.tile_thread_bytes // (length * size), outputs // tuning.tile_round_outputs)
+    rounds = minimum(
+        tuning.tile_thread_bytes // (length * size), outputs // tuning.tile_round_outputs
+    )
     accesses = launches.reduction_accesses(job, "staged", width, job.reduced + job.kept, True)
-    tile_outputs = _THREADS * max(1, rounds) // inner * inner
+    tile_outputs = _THREADS * maximum(1, rounds) // inner * inner
     return Launch(
         Variant(
             *("tiles", job.terms, accesses),
@@ -83,5 +85,5 @@ def _width(job: Reduction) -> int:
     """Terms in one read of shared memory."""
     x = job.operands[X]
     size = ITEMSIZE[x.dtype]
-    aligned = math.gcd(PACKET, job.reduced[0].size * size, x.phase)
+    aligned = alignment(PACKET, job.reduced[0].size * size, x.phase)
     return aligned // size if aligned >= 8 and launches.inner_outputs(job) == 1 else 1

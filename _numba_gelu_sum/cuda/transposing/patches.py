@@ -1,10 +1,10 @@
 """The shape of a transposing kernel's patches, and its grid."""
 
-import math
 from typing import NamedTuple
 
 from ...core.jobs import Axis, Elementwise, Reduction, X, count
-from ...core.operands import ITEMSIZE, accumulator, ceil_div
+from ...core.operands import ITEMSIZE, accumulator, alignment, ceil_div
+from ...core.symbolic import maximum, minimum
 from .. import launches
 from ..launches import SECTOR, WARP, Axes, Index, Int64, Launch, Real, Variant
 from ..tuning import Tuning
@@ -79,7 +79,7 @@ def find_plane(
         return None
     others.remove(rows)
     ends = [columns.size * columns.strides[X], *[axis.strides[X] for axis in kept[1:] + reduced]]
-    plane = Plane(columns, rows, tuple(others), reduced, math.gcd(SECTOR, x.phase, *ends))
+    plane = Plane(columns, rows, tuple(others), reduced, alignment(SECTOR, x.phase, *ends))
     return plane if plane.area >= tuning.least_plane else None
 
 
@@ -100,7 +100,7 @@ def full_loads(lanes: int) -> int:
 def fitted_shape(plane: Plane, lanes: int, height: int) -> Shape:
     """Patches that divide the plane almost evenly: at most `height` rows, unless it is narrow."""
     columns, rows, room = plane.columns, plane.rows, _THREADS * lanes
-    row_unit = math.gcd(SECTOR, columns.strides[1]) // rows.strides[1]
+    row_unit = alignment(SECTOR, columns.strides[1]) // rows.strides[1]
     height = _even_piece(rows.size, height, row_unit)
     row_loads = columns.size // plane.width
     loads = _even_piece(row_loads, room // height, plane.alignment // plane.load_bytes)
@@ -147,10 +147,10 @@ def launch(
     sides = (down, across) if down.size < max(across.size, down_first) else (across, down)
     planes = [Axis(size, (0, 0, *strides)) for size, strides in others]
     blocks = launches.padded((*sides, *planes), 3)
-    parts = min(ceil_div(steps, part_steps), 65535)
+    parts = minimum(ceil_div(steps, part_steps), 65535)
 
     family = "transposing" if job.kind == "reduction" else "transposing backward"
-    positions = max(count(blocks), steps, columns.size, rows.size, *reaches)
+    positions = maximum(count(blocks), steps, columns.size, rows.size, *reaches)
     variant = Variant(
         *(family, job.terms, launches.wide_accesses(job.operands), plane.width, lanes, _DEPTH),
         launches.index_bits(positions, blocks + reduced, tuning),

@@ -49,9 +49,9 @@ def reduce(
     if out is not None:
         names, arrays = ("x", "out"), (x, out)
     if weight is not None:
-        names, arrays = (*names, "weight"), (*arrays, weight)
+        names, arrays = names + ("weight",), arrays + (weight,)  # noqa: RUF005 (`*` is slower)
     if bias is not None:
-        names, arrays = (*names, "bias"), (*arrays, bias)
+        names, arrays = names + ("bias",), arrays + (bias,)  # noqa: RUF005
     question = REDUCE, dtype, names, divisor, dim, keepdim, approximate, empty
     if type(x) is not Tensor and isinstance(x, Tensor) and x.layout == torch.jagged:
         return segments.over_ragged_axis(*unpack(question, arrays))
@@ -72,7 +72,7 @@ def _program(backend: program.Backend, views: Mapping[str, View], call: Call) ->
     if call.of:
         jobs = passes.backward(views, call.request, call.of[0], backend.fuses)
     else:
-        jobs = passes.forward(views, call.request)
+        jobs = passes.forward(views, call.request, backend.fuses)
     return program.build(backend, jobs, views)
 
 

@@ -170,7 +170,7 @@ SEGMENTS = Operation(
     unfused=unfused_segments.result,
     unfused_gradient=unfused_segments.gradient,
     for_gradient_of_x=_for_gradient_of_x,
-    keeps_order=lambda tensors, name: name != "x" or "source" not in tensors,
+    keeps_order=lambda names, name: name != "x" or "source" not in names,
     batched=_batched,
 )
 _SHARED = "Tensor x, Tensor offsets, bool mean, str approximate"

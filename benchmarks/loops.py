@@ -1,0 +1,140 @@
+"""Loops whose sizes change at every step, with default arguments, beside eager PyTorch.
+
+The steps run in short bursts. Eager runs a burst once untimed, so that the allocator and cuDNN know
+its sizes. Then we run it twice, on `new` sizes and `again`, and eager once more.
+"""
+
+import copy
+import functools
+import importlib.util
+import itertools
+import random
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from numba_gelu_sum import fuse_grn, gelu_mean, gelu_sum
+
+from . import convnext
+from .cases import agrees
+
+Inputs = tuple[Tensor, ...]
+
+
+class Loop(NamedTuple):
+    name: str
+    ranges: tuple[range, range]  # of the two sizes that change
+    inputs: Callable[[int, int], Inputs]
+    ours: Callable[..., Any]
+    eager: Callable[..., Any]
+    bursts: int = 60
+    burst: int = 20
+
+
+def measure(device: str, seed: int) -> Iterator[dict[str, Any]]:
+    rng = random.Random(seed)
+    for loop in _loops(device):
+        steps = loop.bursts * loop.burst
+        sizes = rng.sample([*itertools.product(*loop.ranges)], 2 * steps)
+        yield _run(loop, sizes[:steps], device, backward=False)
+        yield _run(loop, sizes[steps:], device, backward=True)
+
+
+def summary(row: dict[str, Any]) -> str:
+    times = "  ".join(f"{n} {r['wall']:.1f} ({r['mean']:.1f})" for n, r in row["results"].items())
+    return f"loops: {row['name']}{', training' * row['backward']}: median (mean) {times} us"
+
+
+def _loops(device: str) -> Iterator[Loop]:
+    def dense(name: str, batches: range, lengths: range, width: int) -> Loop:
+        def inputs(batch: int, length: int) -> Inputs:
+            return (torch.randn(batch, length, width),)
+
+        ours, eager = lambda x: gelu_sum(x, 1), lambda x: F.gelu(x).sum(1)
+        return Loop(
+            f"{name} {_shape(batches, lengths, width)}", (batches, lengths), inputs, ours, eager
+        )
+
+    def padded(batches: range, lengths: range, width: int, dtype: torch.dtype) -> Loop:
+        def inputs(batch: int, length: int) -> Inputs:
+            mask = torch.arange(length) < torch.randint(1, length + 1, (batch, 1))
+            return torch.randn(batch, length, width, dtype=dtype), mask[..., None]
+
+        return Loop(
+            f"masked mean of {_shape(batches, lengths, width)}",
+            (batches, lengths),
+            inputs,
+            lambda x, mask: gelu_mean(x, 1, weight=mask),
+            lambda x, mask: (F.gelu(x) * mask).sum(1) / mask.sum(1),
+        )
+
+    yield dense("small sum of", range(2, 42), range(5, 70), 8)
+    yield dense("sum of", range(2, 49), range(5, 401), 96)
+    if device == "cpu":
+        yield padded(range(2, 42), range(5, 70), 64, torch.float32)
+        return
+    yield dense("sum of", range(1, 33), range(10, 600), 384)
+    yield padded(range(8, 65), range(16, 301), 640, torch.bfloat16)
+    for library in filter(importlib.util.find_spec, ("timm", "transformers")):
+        plain = convnext.build(library, "nano").to(device)
+        fuse_grn(fused := copy.deepcopy(plain))
+        sides, image = (range(96, 385),) * 2, functools.partial(torch.randn, 1, 3)
+        name = f"ConvNeXt V2 nano of {library}, one image"
+        yield Loop(name, sides, lambda *sides, image=image: (image(*sides),), fused, plain, 60, 2)
+
+
+def _shape(batches: range, lengths: range, width: int) -> str:
+    return f"({batches[0]}..{batches[-1]}, {lengths[0]}..{lengths[-1]}, {width})"
+
+
+def _run(loop: Loop, sizes: Sequence[Any], device: str, backward: bool) -> dict[str, Any]:
+    ours, eager = (_step(function, backward) for function in (loop.ours, loop.eager))
+    times: dict[str, list[float]] = {"new": [], "again": [], "eager": []}
+    with torch.set_grad_enabled(backward):
+        for start in range(0, len(sizes), loop.burst):
+            with torch.device(device):
+                burst = [loop.inputs(*each) for each in sizes[start : start + loop.burst]]
+            for x, *_ in burst:
+                x.requires_grad_(backward and not isinstance(loop.ours, nn.Module))
+            _time(eager, burst)
+            for name, step in (("new", ours), ("again", ours), ("eager", eager)):
+                times[name].append(_time(step, burst))
+            if not agrees(ours(*burst[0]), eager(*burst[0])):
+                raise ArithmeticError(f"our result is wrong in the loop of {loop.name}")
+    results = {}
+    for name, each in times.items():
+        warm = each[len(each) // 4 :]  # the first bursts wait for the compiler
+        figures = {"wall": statistics.median(warm), "mean": statistics.mean(warm)}
+        results[name] = {clock: round(1e6 * seconds, 2) for clock, seconds in figures.items()}
+    return {"group": "loops", "name": loop.name, "backward": backward, "results": results}
+
+
+def _step(function: Callable[..., Any], backward: bool) -> Callable[..., Tensor]:
+    parameters = [*function.parameters()] if isinstance(function, nn.Module) else None
+
+    def train(x: Tensor, *others: Tensor) -> Tensor:
+        y = forward(x, *others)
+        return torch.autograd.grad(y, parameters or x, y.detach())[0]
+
+    def of_model(x: Tensor) -> Tensor:
+        output = function(x)
+        return getattr(output, "pooler_output", output)
+
+    forward: Callable[..., Tensor] = of_model if parameters else function
+    return train if backward else forward
+
+
+def _time(step: Callable[..., Tensor], burst: list[Inputs]) -> float:
+    """Seconds a step, until its work is done."""
+    wait = torch.cuda.synchronize if burst[0][0].is_cuda else lambda: None
+    wait()
+    start = time.perf_counter()
+    for inputs in burst:
+        step(*inputs)
+    wait()
+    return (time.perf_counter() - start) / len(burst)
