@@ -32,8 +32,8 @@ class Loop(NamedTuple):
     inputs: Callable[[int, int], Inputs]
     ours: Callable[..., Any]
     eager: Callable[..., Any]
-    bursts: int = 60
-    burst: int = 20
+    bursts: int = 32
+    burst: int = 40
 
 
 def measure(device: str, seed: int) -> Iterator[dict[str, Any]]:
@@ -85,7 +85,7 @@ def _loops(device: str) -> Iterator[Loop]:
         fuse_grn(fused := copy.deepcopy(plain))
         sides, image = (range(96, 385),) * 2, functools.partial(torch.randn, 1, 3)
         name = f"ConvNeXt V2 nano of {library}, one image"
-        yield Loop(name, sides, lambda *sides, image=image: (image(*sides),), fused, plain, 60, 2)
+        yield Loop(name, sides, lambda *sides, image=image: (image(*sides),), fused, plain, 48, 2)
 
 
 def _shape(batches: range, lengths: range, width: int) -> str:
@@ -119,7 +119,10 @@ def _step(function: Callable[..., Any], backward: bool) -> Callable[..., Tensor]
 
     def train(x: Tensor, *others: Tensor) -> Tensor:
         y = forward(x, *others)
-        return torch.autograd.grad(y, parameters or x, y.detach())[0]
+        # A model ends in a normalisation, which passes no gradient along its own output.
+        return torch.autograd.grad(
+            y, parameters or x, y.detach().cos() if parameters else y.detach()
+        )[0]
 
     def of_model(x: Tensor) -> Tensor:
         output = function(x)
