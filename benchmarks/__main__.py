@@ -234,6 +234,10 @@ def main() -> None:
             for row in routes.measure(device, options.seed, with_compile):
                 report["routes"].append(row)
                 print("{route}: ours {ours:.1f}  eager {eager:.1f} us".format(**row), flush=True)
+        if device == "cuda" and wanted("small"):
+            for row in weighted.measure_small(copy_rate):
+                report["cases"].append(row)
+                print(summary(row, device), flush=True)
         if wanted("loops"):
             for row in loops.measure(device, options.seed):
                 report["cases"].append(row | {"threads": thread_counts[-1]})

@@ -1,7 +1,8 @@
 """Loops whose sizes change at every step, with default arguments, beside eager PyTorch.
 
-The steps run in short bursts. Eager runs a burst once untimed, so that the allocator and cuDNN know
-its sizes. Then we run it twice, on `new` sizes and `again`, and eager once more.
+The steps run in bursts. Eager runs a burst once untimed, so that the allocator and cuDNN know its
+sizes. Then we run it, on `new` sizes, and eager does. Last we run a burst whose sizes are
+`repeated`: fresh tensors, in the last few of those sizes.
 """
 
 import copy
@@ -24,6 +25,7 @@ from . import convnext
 from .cases import agrees
 
 Inputs = tuple[Tensor, ...]
+_FEW = 16
 
 
 class Loop(NamedTuple):
@@ -32,8 +34,8 @@ class Loop(NamedTuple):
     inputs: Callable[[int, int], Inputs]
     ours: Callable[..., Any]
     eager: Callable[..., Any]
-    bursts: int = 32
-    burst: int = 40
+    bursts: int = 20
+    burst: int = 128
 
 
 def measure(device: str, seed: int) -> Iterator[dict[str, Any]]:
@@ -73,10 +75,10 @@ def _loops(device: str) -> Iterator[Loop]:
             lambda x, mask: (F.gelu(x) * mask).sum(1) / mask.sum(1),
         )
 
-    yield dense("small sum of", range(2, 42), range(5, 70), 8)
+    yield dense("small sum of", range(2, 50), range(5, 120), 4)
     yield dense("sum of", range(2, 49), range(5, 401), 96)
     if device == "cpu":
-        yield padded(range(2, 42), range(5, 70), 64, torch.float32)
+        yield padded(range(2, 50), range(5, 120), 64, torch.float32)
         return
     yield dense("sum of", range(1, 33), range(10, 600), 384)
     yield padded(range(8, 65), range(16, 301), 640, torch.bfloat16)
@@ -85,7 +87,7 @@ def _loops(device: str) -> Iterator[Loop]:
         fuse_grn(fused := copy.deepcopy(plain))
         sides, image = (range(96, 385),) * 2, functools.partial(torch.randn, 1, 3)
         name = f"ConvNeXt V2 nano of {library}, one image"
-        yield Loop(name, sides, lambda *sides, image=image: (image(*sides),), fused, plain, 48, 2)
+        yield Loop(name, sides, lambda *sides, image=image: (image(*sides),), fused, plain, 28, 1)
 
 
 def _shape(batches: range, lengths: range, width: int) -> str:
@@ -94,16 +96,23 @@ def _shape(batches: range, lengths: range, width: int) -> str:
 
 def _run(loop: Loop, sizes: Sequence[Any], device: str, backward: bool) -> dict[str, Any]:
     ours, eager = (_step(function, backward) for function in (loop.ours, loop.eager))
-    times: dict[str, list[float]] = {"new": [], "again": [], "eager": []}
+    times: dict[str, list[float]] = {"new": [], "repeated": [], "eager": []}
+
+    def prepared(each: Sequence[Any]) -> list[Inputs]:
+        with torch.device(device):
+            burst = [loop.inputs(*one) for one in each]
+        for x, *_ in burst:
+            x.requires_grad_(backward and not isinstance(loop.ours, nn.Module))
+        _time(eager, burst)
+        return burst
+
     with torch.set_grad_enabled(backward):
         for start in range(0, len(sizes), loop.burst):
-            with torch.device(device):
-                burst = [loop.inputs(*each) for each in sizes[start : start + loop.burst]]
-            for x, *_ in burst:
-                x.requires_grad_(backward and not isinstance(loop.ours, nn.Module))
-            _time(eager, burst)
-            for name, step in (("new", ours), ("again", ours), ("eager", eager)):
-                times[name].append(_time(step, burst))
+            burst = prepared(new := sizes[start : start + loop.burst])
+            times["new"].append(_time(ours, burst))
+            times["eager"].append(_time(eager, burst))
+            burst = prepared([*itertools.islice(itertools.cycle(new[-_FEW:]), len(new))])
+            times["repeated"].append(_time(ours, burst))
             if not agrees(ours(*burst[0]), eager(*burst[0])):
                 raise ArithmeticError(f"our result is wrong in the loop of {loop.name}")
     results = {}

@@ -18,7 +18,7 @@ from numba_gelu_sum import gelu_mean, gelu_segment_sum, gelu_sum
 from . import timing
 
 Calls = dict[str, timing.Call]
-_ROTATED, _WARM_UP = 4000, 500
+_WARM_UP = 500
 _ROUNDS = 41  # of 200 calls, so that the unseen shapes do not run out
 
 
@@ -47,11 +47,14 @@ def _routes(device: str, seed: int, with_compile: bool) -> Iterator[tuple[str, C
     random.Random(seed).shuffle(sizes)
     storage = torch.randn(32 * 512 * 64, device=device)
     batches = [storage[: b * t * 64].view(b, t, 64) for b, t in sizes]
-    for batch in batches[: _ROTATED + _WARM_UP]:
+    for batch in batches[:_WARM_UP]:
         gelu_sum(batch, 1)
-    rotation = _over(lambda: itertools.cycle(batches[:_ROTATED]))
-    yield f"{_ROTATED:,} shapes in rotation", rotation, plainly
-    yield "a shape never seen", _over(lambda: iter(batches[_ROTATED + _WARM_UP :])), plainly
+    for_us, for_eager = iter(batches[_WARM_UP:]), iter(batches[_WARM_UP:])
+    unseen: Calls = {
+        "ours": lambda: gelu_sum(next(for_us), 1),
+        "eager": lambda: F.gelu(next(for_eager)).sum(1),
+    }
+    yield "a shape never seen", unseen, plainly
 
     mask = torch.rand(4, 14, 1, device=device) > 0.3
     masked: Calls = {
@@ -130,11 +133,6 @@ def _in_a_long_step(device: str) -> dict[str, float]:
     return {
         n: round((times[f"{n} 50"]["wall"] - times[f"{n} 1"]["wall"]) / 49, 2) for n in functions
     }
-
-
-def _over(batches: Callable[[], Iterator[Tensor]]) -> Calls:
-    ours, eager = batches(), batches()
-    return {"ours": lambda: gelu_sum(next(ours), 1), "eager": lambda: F.gelu(next(eager)).sum(1)}
 
 
 def _check(route: str, calls: Calls) -> None:

@@ -46,6 +46,12 @@ CASES = [
     Weighted((128, 64, 254, 254), (2, 3), "bias", (64, 1, 1)),
     Weighted((128, 64, 254, 254), (2, 3), "bias", (64, 1, 1), "channels-last"),
 ]
+SMALL_CASES = [  # long sums, whose device time the host's does not hide
+    Weighted((7000,), (0,), "weights", (7000,)),
+    Weighted((30, 3000), (1,), "weights", (30, 3000)),
+    Weighted((4, 1200, 50), (1,), "mask", (4, 1200, 1)),
+    Weighted((60, 61, 62), (1,), "weights", (61, 1)),
+]
 CPU_CASES = [  # each mask varies along the first axis and the reduced ones
     Weighted(shape, dim, "mask", tuple(n if d in (0, *dim) else 1 for d, n in enumerate(shape)))
     for shape, dim in CPU_MEDIUM
@@ -74,6 +80,13 @@ def measure(
     for dtype, case, backward in random_cases(seed, 12) if device == "cuda" else ():
         yield run_case(case, dtype, backward, device, copy_rate, with_compile) | {
             "group": "random weighted"
+        }
+
+
+def measure_small(copy_rate: float) -> Iterator[dict[str, Any]]:
+    for case in SMALL_CASES:
+        yield run_case(case, "float32", False, "cuda", copy_rate, False) | {
+            "group": "small weighted"
         }
 
 

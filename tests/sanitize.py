@@ -101,6 +101,8 @@ def checks():
     cases = *SMALL_OF_EACH, *(case for case in FAMILIES if case.split)
     for arguments in itertools.product(cases, ("all", "reduced", "kept")):
         yield functools.partial(weighted, *arguments)
+    for case in (*AWKWARD[2:4], Case("general", (7001, 3), 0), Case("general", (3, 5001), 1)):
+        yield functools.partial(weighted, case, "all" if case in AWKWARD else "kept")
     for case, large in itertools.product(cases, (None, True)):
         yield functools.partial(rescaled, case, torch.bfloat16, large)
 

@@ -8,7 +8,7 @@ import pytest
 import numba_gelu_sum
 from _numba_gelu_sum.core import notices
 from benchmarks import __main__ as benchmark
-from benchmarks import cases, graphs, rescale, routes, segments, waits, weighted
+from benchmarks import cases, graphs, loops, rescale, routes, segments, waits, weighted
 
 
 @pytest.mark.parametrize("backward", [False, True])
@@ -26,7 +26,6 @@ def test_the_benchmark_measures_and_refuses_a_wrong_result(device, backward, mon
 
 def test_the_benchmarks_of_routes_and_weights(device, monkeypatch):
     monkeypatch.setattr(routes, "_ROUNDS", 1)
-    monkeypatch.setattr(routes, "_ROTATED", 10)
     rows = list(routes.measure(device, 0, with_compile=False))
     assert len(rows) >= 10 and all(row["ours"] > 0 for row in rows[:-1])  # the last is a difference
     case = weighted.Weighted((5, 6, 8), (1,), "weights", (5, 6, 1))
@@ -48,6 +47,16 @@ def test_the_benchmark_of_segments(device, backward, monkeypatch):
     monkeypatch.setattr(segments, "gelu_segment_sum", numba_gelu_sum.gelu_segment_mean)
     with pytest.raises(ArithmeticError):
         segments.run_case(*arguments)
+
+
+def test_the_benchmark_of_loops(device, monkeypatch):
+    loop = next(loops._loops(device))._replace(bursts=4, burst=3)
+    monkeypatch.setattr(loops, "_loops", lambda device: [loop])
+    rows = [*loops.measure(device, 0)]
+    assert [set(row["results"]) for row in rows] == [{"new", "repeated", "eager"}] * 2
+    monkeypatch.setattr(loops, "gelu_sum", numba_gelu_sum.gelu_mean)
+    with pytest.raises(ArithmeticError):
+        [*loops.measure(device, 0)]
 
 
 def test_the_benchmark_of_graphs(device, monkeypatch):

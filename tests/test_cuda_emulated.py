@@ -3,6 +3,7 @@
 import pytest
 import torch
 from cases import (
+    AWKWARD,
     DTYPES,
     FAMILIES,
     SMALL_OF_EACH,
@@ -101,6 +102,20 @@ def test_each_family_weighs_every_term_once(case, varying):
     x[(weight == 0).expand_as(x)] = torch.nan
     out = torch.full_like(wanted, torch.nan)
     assert torch.equal(emulator.reduce(x, case.dim, out=out, weight=weight, bias=bias)[0], wanted)
+
+
+@pytest.mark.parametrize("varying", ["all", "reduced"])
+@pytest.mark.parametrize(
+    "case", [*SMALL_OF_EACH, AWKWARD[2], *(thorough(c) for c in FAMILIES if c.split)], ids=str
+)
+@planned_as_large()
+def test_each_family_counts_every_weight_once(case, varying):
+    x = case.tensor(torch.bfloat16, "cpu").random_(8, 32)
+    weight = weights(operand_shapes(case)[varying], torch.uint8, "cpu")
+    wanted = (weight * x.float()).sum(case.dim) / weight.expand_as(x).sum(case.dim)
+    out = torch.full_like(wanted, torch.nan)
+    emulator.reduce(x, case.dim, True, out=out, weight=weight, empty=-1.0)
+    assert torch.equal(out, wanted.nan_to_num(-1))
 
 
 @settings(max_examples=40)

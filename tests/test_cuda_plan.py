@@ -4,11 +4,20 @@ import math
 
 import pytest
 import torch
-from cases import FAMILIES, gpu_launches, gpu_plan, planned_as_large
+from cases import (
+    FAMILIES,
+    cuda_fuses,
+    cuda_plan,
+    gpu_launches,
+    gpu_plan,
+    planned_as_large,
+    request_for,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from _numba_gelu_sum.core.operands import ITEMSIZE
+from _numba_gelu_sum.core import passes
+from _numba_gelu_sum.core.operands import ITEMSIZE, dense_view, result_shape
 from _numba_gelu_sum.cpu import plan as cpu_plan
 from _numba_gelu_sum.cuda.runtime import parameters
 
@@ -57,6 +66,25 @@ def test_plans_keep_the_hardware_limits_and_the_memory_promise(sizes, dims, dtyp
         assert 0 < launch.grid[0] < 1 << 31 and 0 < launch.grid[1] < 1 << 16
         assert 0 < math.prod(launch.block) <= 512
         assert launch.shared_bytes <= 48 << 10
+
+
+@settings(max_examples=500)
+@given(
+    st.lists(st.integers(0, 13).flatmap(lambda e: st.integers(1, 1 << e)), min_size=3, max_size=3),
+    st.integers(0, 2),
+    st.sampled_from(["bfloat16", "float32"]),
+    st.sampled_from(["bool", "float64"]),
+    st.booleans(),
+)
+def test_a_weighted_mean_has_room_for_both_its_sums(sizes, dim, dtype, weight_dtype, whole):
+    shape = *sizes[:2], sizes[2] * (8 if whole else 1)
+    views = {
+        "x": dense_view("x", dtype, shape),
+        "weight": dense_view("weight", weight_dtype, shape),
+        "out": dense_view("out", dtype, result_shape(shape, [dim], False)),
+    }
+    (job,) = passes.forward(views, request_for(3, dim, mean=True), cuda_fuses)
+    assert all(launch.shared_bytes <= 48 << 10 for launch in cuda_plan(job))
 
 
 @given(

@@ -14,9 +14,11 @@ from cases import (
     layouts,
     request_for,
     strided_tensor,
+    tuned,
     views_of,
     weighted_layouts,
     weighted_tensors,
+    weights,
 )
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
@@ -71,6 +73,27 @@ def test_it_adds_every_term_once(emulator, case):
     out, launches = emulator.reduce(x, case.dim, out=torch.full(x.sum(case.dim).shape, torch.nan))
     assert {launch.variant.family for launch in launches} == {"general"}
     assert torch.equal(out, x.float().sum(case.dim))
+
+
+@pytest.mark.parametrize(
+    ("weight_dtype", "shape"),
+    [(torch.bool, (1301, 3)), (torch.int64, (7, 2)), (torch.float16, (530,)), (torch.int8, (600,))],
+    ids=str,
+)
+@tuned(single_elements=0, most_small_steps=4, most_single_steps=1)
+def test_batches_of_steps_weigh_and_count_every_term_once(emulator, weight_dtype, shape):
+    x, bias = torch.empty(shape).random_(8, 100).bfloat16(), torch.ones(shape[1:])
+    weight = (
+        weights(shape, weight_dtype, "cpu").floor_divide(1)
+        if weight_dtype != torch.bool
+        else x > 30
+    )
+    wanted = (weight * (x + bias).double()).sum(0) / weight.double().sum(0)
+    x[weight == 0] = torch.nan
+    out = torch.full(shape[1:], torch.nan)
+    _, launches = emulator.reduce(x, 0, True, out=out, weight=weight, bias=bias)
+    assert (launches[0].variant.depth > 1) == (weight_dtype != torch.int8)
+    assert torch.equal(out, wanted.float())
 
 
 def test_any_layout(emulator):

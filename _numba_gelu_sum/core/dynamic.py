@@ -5,6 +5,7 @@ so `DynamicPlanner` traces them with `symbolic` sizes, and then runs the traces 
 """
 
 import functools
+import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
@@ -12,7 +13,7 @@ from typing import Any, Generic, TypeVar
 from .symbolic import Trace, as_size, specialised, value_of
 
 Plan = TypeVar("Plan")
-REMEMBERED = 64  # plans, for the sizes that were used last
+REMEMBERED = 32  # plans, for the sizes that were used last
 MOST_TRACES = 32
 _MISSES_TO_TRACE = 2  # a trace costs as much as a dozen plans, which one rare size does not repay
 _EXAMPLES = 16  # from which to guess the sizes that stay the same, or equal to each other
@@ -27,7 +28,7 @@ class _Attempt:
     def __init__(self) -> None:
         self.traced: Callable[..., Any] | None = None
         self.on_failure: defaultdict[int, _Attempt] = defaultdict(_Attempt)
-        self.misses = 0
+        self.misses: float = 0
 
 
 class DynamicPlanner(Generic[Plan]):
@@ -54,7 +55,7 @@ class DynamicPlanner(Generic[Plan]):
         plan = self._planner(*layouts)  # it raises any error, and compiles any kernel
         self._examples.append(layouts)
         attempt.misses += 1
-        if attempt.misses == _MISSES_TO_TRACE and self.traces < MOST_TRACES:
+        if attempt.misses >= _MISSES_TO_TRACE and self.traces < MOST_TRACES:
             self.traces += 1
             attempt.traced = self._trace(layouts, attempt)
         return plan
@@ -66,7 +67,7 @@ class DynamicPlanner(Generic[Plan]):
             result = self._planner(*_as_symbols(trace, layouts, [*self._examples]))
         except Exception:  # `Untraceable`, which NumPy or ctypes may have turned into another
             result = len(trace.guards)  # as if one more guard failed, which leads to no trace
-            attempt.on_failure[len(trace.guards)].misses = _MISSES_TO_TRACE
+            attempt.on_failure[len(trace.guards)].misses = -math.inf
         return trace.compile(result)
 
 

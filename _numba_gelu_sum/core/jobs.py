@@ -254,14 +254,16 @@ def split(job: Reduction, parts: int) -> tuple[Reduction, Reduction]:
         second_offset=second_offset,
     )
     operands = Operand(Role.X, PARTIALS, dtype), job.operands[OUT], *job.operands[end:]
-    second = job._replace(
-        operands=operands,
-        terms=bare_sum(dtype)._replace(also_summed=Term.WEIGHT if job.terms.counts else None),
-        kept=merge(from_partials, len(operands)),
-        reduced=(Axis(parts, (partial_bytes(job), *[0] * (len(operands) - 1))),),
-        second_offset=second_offset if job.terms.counts else 0,
-    )
-    return first, second
+    terms, to_next_part = bare_sum(dtype), (partial_bytes(job), *[0] * (len(operands) - 1))
+    if job.terms.counts:  # the partial totals lie as the partial sums do
+        operands += (Operand(Role.WEIGHT, PARTIALS, dtype).moved(second_offset),)
+        terms, to_next_part = (
+            terms._replace(also_summed=Term.WEIGHT),
+            (*to_next_part, to_next_part[X]),
+        )
+        from_partials = [(size, (*strides, strides[X])) for size, strides in from_partials]
+    kept, reduced = merge(from_partials, len(operands)), (Axis(parts, to_next_part),)
+    return first, job._replace(operands=operands, terms=terms, kept=kept, reduced=reduced)
 
 
 def memory_order(axis: tuple[int, tuple[int, ...]]) -> float:

@@ -15,6 +15,8 @@ class Tuning(NamedTuple):
     # Choosing a family
     general_elements: int = 1 << 18  # up to here, the host sets the time and not the kernel
     general_masked_elements: int = 1 << 16  # larger padded batches soon need the tuned kernels too
+    single_elements: int = 1 << 15  # beyond these two, its steps are worth batching
+    single_terms: int = 512
     small_elements: int = 1 << 21  # up to here, latency sets the time and not bandwidth
     cached_elements: int = 1 << 24  # up to here, L2 hides narrow loads and a second launch shows
     plain_outputs: int = 1 << 15  # beyond these two, the plain kernel's serial loads start to show
@@ -33,7 +35,7 @@ class Tuning(NamedTuple):
     few_waves: int = 5  # below which the larger block is quicker
     batches: int = 4  # of loads for each thread, below which its set-up starts to show
     most_small_steps: int = 16  # for a thread of a small job, beyond which a second pass is quicker
-    most_general_steps: int = 4  # the same in the general kernel, whose steps take far longer
+    most_single_steps: int = 8  # the same where the general kernel takes them one at a time
     least_steps: int = 4  # for a slice that only widens a run; twice that with further operands
     run_bytes: int = 128  # that neighbouring threads should read side by side
     split_blocks: int = 24  # for each multiprocessor, at most, from splitting sums

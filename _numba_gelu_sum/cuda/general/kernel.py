@@ -11,7 +11,6 @@ from ..common import blocks, intrinsics
 from ..common.intrinsics import CudaArithmetic
 from ..launches import Variant
 from . import steps
-from .plan import BARE, BARE_DEPTH, REPERTOIRES
 
 
 def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
@@ -24,10 +23,10 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
     )
     write_as = intrinsics.switch(*(blocks.writer(dtype, 1, arithmetic) for dtype in FLOATS))
     write_real = blocks.writer(variant.terms.dtype, 1, arithmetic)
-    if REPERTOIRES[variant.terms.summed] is BARE:
-        depth, add_steps = BARE_DEPTH, steps.bare_adder(variant, arithmetic)
+    if (depth := variant.depth) > 1:
+        add_steps = steps.batch_adder(variant, arithmetic)
     else:
-        depth, add_steps = 1, steps.term_adder(variant, write_as, arithmetic)
+        add_steps = steps.step_adder(variant, write_as, arithmetic)
     add_slices = blocks.slice_adder(2, arithmetic)
 
     def gelu_sum_general(addresses: Any, plan: Any) -> None:

@@ -5,15 +5,16 @@ from typing import NamedTuple
 
 from ...core import jobs
 from ...core.jobs import PARTIALS, Axis, Elementwise, Reduction, Term, Terms, X
-from ...core.operands import ITEMSIZE, Role, accumulator, ceil_div
+from ...core.operands import FLOATS, ITEMSIZE, Role, accumulator, ceil_div
 from ...core.symbolic import maximum, where
 from .. import walks
 from ..launches import Access, Axes, Index, Int32, Int64, Launch, Real, Variant, index_bits
 from ..tuning import Tuning
 
-DTYPES = (*ITEMSIZE,)  # the kernel knows each by its position, as it does roles and terms
+# The kernel knows each dtype by its position, as it does roles and terms.
+BATCH_DTYPES = *FLOATS, "bool", "int64"
+DTYPES = *BATCH_DTYPES, *[dtype for dtype in ITEMSIZE if dtype not in BATCH_DTYPES]
 FIELD_BITS = 4  # for each role, in `dtypes` and `itemsizes`
-BARE_DEPTH = 8  # loads in flight, where there is nothing to do but add them up
 _RANK = 4  # each group is padded to a multiple of so many axes
 
 
@@ -22,24 +23,25 @@ class Repertoire(NamedTuple):
 
     terms: tuple[Term, ...]
     read: tuple[Role, ...]  # for each term
+    depth: int = 1  # steps in a batch. Batches are quicker, but know one term and one reduced axis.
 
     @property
     def roles(self) -> tuple[Role, ...]:
         return *self.read, Role.OUT, Role.STORED
 
 
-# Second passes and the counts of masks, for which a large input should wait as little as it can.
-BARE = Repertoire((Term.IDENTITY,), (Role.X,))
 _SUMS = Repertoire(
-    (Term.GELU, Term.IDENTITY, Term.SLOPE, Term.WEIGHT_SLOPE),
+    (Term.SLOPE, Term.WEIGHT_SLOPE, Term.GELU, Term.IDENTITY),
     (Role.X, Role.WEIGHT, Role.BIAS, Role.INCOMING, Role.TOTAL, Role.CENTRE),
 )
 _RESCALING = Repertoire(
     (Term.SQUARE, Term.RESCALED, Term.GAIN_SLOPE, Term.MEAN_SLOPE, Term.NORM_SLOPE),
     (Role.X, Role.INCOMING, Role.GAIN, Role.SHIFT, Role.NORM),
 )
+_BARE = Repertoire((Term.IDENTITY,), (Role.X, Role.WEIGHT), depth=8)  # second passes, and counts
+_FORWARD = Repertoire((Term.GELU,), (Role.X, Role.WEIGHT, Role.BIAS), depth=4)
 REPERTOIRES: dict[Term | None, Repertoire] = {
-    one.terms[0]: one for one in (BARE, _SUMS, _RESCALING)
+    one.terms[0]: one for one in (_SUMS, _RESCALING, _BARE, _FORWARD)
 }
 
 
@@ -54,7 +56,7 @@ class Arguments(NamedTuple):
     steps: Index
     part_steps: Index
     slices_log2: Int32
-    summed: Int32  # which term, or for `BARE` which dtype
+    summed: Int32
     stored: Int32
     counts: Int32
     repeats: Real
@@ -67,28 +69,28 @@ def plan(job: Reduction | Elementwise, tuning: Tuning) -> tuple[Launch, ...]:
     if job.kind == "elementwise":
         job = _as_sums_of_one_term(job)
     work = walks.measure(job, "strided", tuning)
-    depth, most_steps = 1, tuning.most_general_steps
-    if _repertoire(job) is BARE:
-        depth, most_steps = BARE_DEPTH, tuning.most_small_steps
+    repertoire = _repertoire(job, work, tuning)
+    most_steps = tuning.most_small_steps if repertoire.depth > 1 else tuning.most_single_steps
     # A second pass reads the only scratch there is, and so cannot be split again.
     most_parts = 1 if job.operands[X].array == PARTIALS else jobs.most_parts(job)
-    walk = walks.small(work, depth, most_steps, most_parts, tuning)
+    walk = walks.small(work, repertoire.depth, most_steps, most_parts, tuning)
     if walk.parts == 1:
-        return (_launch(job, work, walk, tuning),)
+        return (_launch(job, repertoire, work, walk, tuning),)
     first, second = jobs.split(job, walk.parts)
-    return _launch(first, work, walk, tuning, jobs.partial_bytes(job)), *plan(second, tuning)
+    first_pass = _launch(first, repertoire, work, walk, tuning, jobs.partial_bytes(job))
+    return first_pass, *plan(second, tuning)
 
 
-def bare_dtypes(real: str) -> tuple[str, ...]:
-    """Those of partial sums and of the usual masks."""
-    return real, "bool", "int64", "bfloat16"
-
-
-def _repertoire(job: Reduction) -> Repertoire:
-    if job.terms.summed == Term.IDENTITY:
-        is_bare = len(job.reduced) == 1 and job.operands[X].dtype in bare_dtypes(job.terms.dtype)
-        return BARE if is_bare else _SUMS
-    return _SUMS if job.terms.summed in _SUMS.terms else _RESCALING
+def _repertoire(job: Reduction, work: walks.Work, tuning: Tuning) -> Repertoire:
+    term = job.terms.summed
+    if len(job.reduced) == 1 and all([one.dtype in BATCH_DTYPES for one in job.operands]):
+        if term == Term.IDENTITY:
+            return _BARE
+        # Tiny sums keep to the kernel that their gradients need anyway.
+        many = work.slots * work.terms > tuning.single_elements
+        if term == Term.GELU and (work.terms > tuning.single_terms) | many:
+            return _FORWARD
+    return _SUMS if term in _SUMS.terms else _RESCALING
 
 
 def _as_sums_of_one_term(job: Elementwise) -> Reduction:
@@ -98,11 +100,15 @@ def _as_sums_of_one_term(job: Elementwise) -> Reduction:
 
 
 def _launch(
-    job: Reduction, work: walks.Work, walk: walks.Walk, tuning: Tuning, part_stride: int = 0
+    job: Reduction,
+    repertoire: Repertoire,
+    work: walks.Work,
+    walk: walks.Walk,
+    tuning: Tuning,
+    part_stride: int = 0,
 ) -> Launch:
     (summed, stored, form, dtype, _), (_, _, across, slices, groups, parts, cuts) = job.terms, walk
-    repertoire, real = _repertoire(job), accumulator(dtype)
-    terms, roles = repertoire.terms, repertoire.roles
+    terms, roles, real = repertoire.terms, repertoire.roles, accumulator(dtype)
     dtypes = itemsizes = 0
     columns = [-1] * len(roles)  # of a job's strides, to which a 0 is added for those it lacks
     for k, operand in enumerate(job.operands):
@@ -111,11 +117,6 @@ def _launch(
         dtypes |= DTYPES.index(operand.dtype) << FIELD_BITS * at
         itemsizes |= ITEMSIZE[operand.dtype] << FIELD_BITS * at
     rank = ceil_div(max(len(job.kept), len(job.reduced)), _RANK) * _RANK
-    case = (
-        bare_dtypes(real).index(job.operands[X].dtype)
-        if repertoire is BARE
-        else terms.index(summed)
-    )
 
     def for_all_roles(axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
         own = [Axis(size, (*map((*strides, 0).__getitem__, columns),)) for size, strides in axes]
@@ -132,7 +133,7 @@ def _launch(
             *(part_stride, job.second_offset, dtypes, itemsizes),
             *(for_all_roles(job.kept), for_all_roles(job.reduced)),
             *(work.slots, work.steps, cuts[1], slices.bit_length() - 1),
-            *(case, terms.index(stored or summed), job.terms.counts),
+            *(terms.index(summed), terms.index(stored or summed), job.terms.counts),
             *(job.repeats, job.divisor, job.scale, job.empty),
         ),
         parts * part_stride,
@@ -144,4 +145,4 @@ def _variant(repertoire: Repertoire, form: str, real: str, bits: int, rank: int)
     """The first of its terms stands for a repertoire."""
     accesses = tuple([Access(role, real) for role in repertoire.roles])
     terms = Terms(repertoire.terms[0], None, form, real)
-    return Variant("general", terms, accesses, index_bits=bits, ranks=(rank, rank))
+    return Variant("general", terms, accesses, 1, 1, repertoire.depth, bits, (rank, rank))

@@ -4,18 +4,19 @@ It adds terms to recent[0] and, for a job that counts them, their weights to rec
 (the first step, the distance to the next, the end).
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ...core.jobs import X
-from ...core.operands import FLOATS, Role
+from ...core.operands import FLOATS, ITEMSIZE, Role
 from ...numerics.lowering import Function
 from ...numerics.terms import adder
 from ..common import intrinsics
 from ..common.intrinsics import FIRST_STRIDE, CudaArithmetic
 from ..launches import Variant
-from .plan import BARE_DEPTH, DTYPES, FIELD_BITS, REPERTOIRES, bare_dtypes
+from .plan import BATCH_DTYPES, DTYPES, FIELD_BITS, REPERTOIRES
 
 _ADDED = Role.BIAS, Role.CENTRE, Role.SHIFT  # the other operands are factors
 
@@ -33,10 +34,19 @@ def _bits(arithmetic: CudaArithmetic) -> Function:
     )
 
 
-def term_adder(variant: Variant, write_as: Function, arithmetic: CudaArithmetic) -> Function:
+def _neutral(read: Sequence[Role], real: Any) -> tuple[Any, ...]:
+    """What stands in for each operand if the job lacks it, and changes nothing."""
+    return tuple(real(0 if role in _ADDED else 1) for role in read)
+
+
+def _element(first: int, arithmetic: CudaArithmetic) -> Function:
+    return arithmetic.jit(lambda values, j: values[first + j])
+
+
+def step_adder(variant: Variant, write_as: Function, arithmetic: CudaArithmetic) -> Function:
     """For one step of any term, from operands of any dtype."""
     real, jit, switch = arithmetic.real, arithmetic.jit, intrinsics.switch
-    (terms, read), stored_at = REPERTOIRES[variant.terms.summed], variant.position(Role.STORED)
+    (terms, read, _), stored_at = REPERTOIRES[variant.terms.summed], variant.position(Role.STORED)
     weight_at = read.index(Role.WEIGHT) if Role.WEIGHT in read else -1
     first_float = weight_at + 1  # a weight, or x in a sum of weights, is of any type
     length, room, field_of, bits = (
@@ -47,8 +57,7 @@ def term_adder(variant: Variant, write_as: Function, arithmetic: CudaArithmetic)
     )
     load_1, load_2, load_4, load_8 = (intrinsics.loader(f"int{n}", 1) for n in (8, 16, 32, 64))
     decode_any, decode_float = (switch(*map(arithmetic.decoder, each)) for each in (DTYPES, FLOATS))
-    # What stands in for an operand that the job lacks, and changes nothing.
-    neutral = tuple(real(0 if role in _ADDED else 1) for role in read)
+    neutral = _neutral(read, real)
 
     @jit
     def load(k: Any, plan: Any, starts: Any, offsets: Any, words: Any) -> None:
@@ -71,10 +80,7 @@ def term_adder(variant: Variant, write_as: Function, arithmetic: CudaArithmetic)
             dtype, word = field_of(plan.dtypes, k), (bits(words, k),)
             values[k] = decode_any(dtype, word) if k < first_float else decode_float(dtype, word)
 
-    def element(k: int) -> Function:
-        return jit(lambda values, j: values[k])
-
-    elements = {role: element(k) for k, role in enumerate((*read, Role.SCALE))}
+    elements = {role: _element(k, arithmetic) for k, role in enumerate((*read, Role.SCALE))}
     add = switch(*(adder(term, variant.terms.form, elements, arithmetic) for term in terms))
     load_all, decode_all = (intrinsics.unrolled(len(read), each) for each in (load, decode))
 
@@ -95,30 +101,71 @@ def term_adder(variant: Variant, write_as: Function, arithmetic: CudaArithmetic)
     return jit(add_step)
 
 
-def bare_adder(variant: Variant, arithmetic: CudaArithmetic) -> Function:
-    """For `BARE_DEPTH` steps that need only adding up. All their loads start before any is used."""
-    index, bits, room = intrinsics.integer(variant.index_bits), _bits(arithmetic), 4 * BARE_DEPTH
-
-    def for_dtype(dtype: str) -> Function:
-        load, decode = intrinsics.loader(dtype, 1), arithmetic.decoder(dtype)
-        may_count = dtype == variant.terms.dtype  # only partial sums have totals beside them
-
-        def add_steps(recent: Any, x: Any, plan: Any, walk: Any) -> None:
-            (step, hop, end), words = walk, intrinsics.registers(room, np.int32)
-            stride = plan.reduced[0][FIRST_STRIDE + X]
-            for d in range(BARE_DEPTH):
-                words[4 * d] = words[4 * d + 1] = words[4 * d + 2] = words[4 * d + 3] = 0
-                if index(step + d * hop) < end:
-                    address = intrinsics.advance(x, index(step + d * hop), stride)
-                    load(address, words, 4 * d)
-                    if may_count and plan.counts:
-                        load(address + plan.second_offset, words, 4 * d + 2)
-            for d in range(2 * BARE_DEPTH):
-                recent[d % 2] += decode(bits(words, d))
-
-        return arithmetic.jit(add_steps)
-
-    add = intrinsics.switch(*map(for_dtype, bare_dtypes(variant.terms.dtype)))
-    return arithmetic.jit(
-        lambda recent, starts, plan, walk: add(plan.summed, (recent, starts[X], plan, walk))
+def batch_adder(variant: Variant, arithmetic: CudaArithmetic) -> Function:
+    """For `depth` steps, whose loads are in flight together and share their branches on dtypes."""
+    real, jit, index = arithmetic.real, arithmetic.jit, intrinsics.integer(variant.index_bits)
+    (term,), read, depth = REPERTOIRES[variant.terms.summed]
+    length, weight_at = len(read) * depth, read.index(Role.WEIGHT)
+    room, field_of, bits, neutral = (
+        2 * length,
+        field(arithmetic),
+        _bits(arithmetic),
+        _neutral(read, real),
     )
+
+    def loader(dtype: str) -> Function:
+        load_one = intrinsics.loader(dtype, 1)
+
+        def load_steps(k: Any, plan: Any, starts: Any, walk: Any, words: Any) -> None:
+            (step, hop, end), stride = walk, plan.reduced[0][FIRST_STRIDE + k]
+            for d in range(depth):
+                if index(step + d * hop) < end:
+                    address = intrinsics.advance(starts[k], index(step + d * hop), stride)
+                    load_one(address, words, 2 * (k * depth + d))
+
+        return jit(load_steps)
+
+    def decoder(dtype: str) -> Function:
+        decode_one = arithmetic.decoder(dtype)
+
+        def decode_steps(k: Any, words: Any, values: Any) -> None:
+            for at in range(k * depth, (k + 1) * depth):
+                values[at] = decode_one(bits(words, at))
+
+        return jit(decode_steps)
+
+    load_as = intrinsics.switch(*(loader(f"int{8 * ITEMSIZE[dtype]}") for dtype in BATCH_DTYPES))
+    decode_as = intrinsics.switch(*map(decoder, BATCH_DTYPES))
+
+    @jit
+    def load(k: Any, plan: Any, starts: Any, walk: Any, words: Any) -> None:
+        for at in range(2 * k * depth, 2 * (k + 1) * depth):
+            words[at] = 0  # a step past the end is a term of 0
+        if field_of(plan.itemsizes, k):
+            load_as(field_of(plan.dtypes, k), (k, plan, starts, walk, words))
+
+    @jit
+    def decode(k: Any, plan: Any, words: Any, values: Any) -> None:
+        for at in range(k * depth, (k + 1) * depth):
+            values[at] = neutral[k]
+        if field_of(plan.itemsizes, k):
+            decode_as(field_of(plan.dtypes, k), (k, words, values))
+
+    elements = {role: _element(k * depth, arithmetic) for k, role in enumerate(read)}
+    add_term = adder(term, variant.terms.form, elements, arithmetic)
+
+    @jit
+    def add(d: Any, recent: Any, values: Any) -> None:
+        recent[0] = add_term(recent[0], values, d)
+        recent[1] += values[weight_at * depth + d]
+
+    load_all, decode_all = (intrinsics.unrolled(len(read), each) for each in (load, decode))
+    add_all = intrinsics.unrolled(depth, add)
+
+    def add_batch(recent: Any, starts: Any, plan: Any, walk: Any) -> None:
+        words, values = intrinsics.registers(room, np.int32), intrinsics.registers(length, real)
+        load_all((plan, starts, walk, words))
+        decode_all((plan, words, values))
+        add_all((recent, values))
+
+    return jit(add_batch)
