@@ -54,6 +54,16 @@ def rescaled(case, dtype, large):
         rescale_cases.assert_right(case.tensor(dtype, "cuda"), case.dim, "norm")
 
 
+def grn(shape, channels_last, large):
+    layer = rescale_cases.trained_grn(
+        shape[-1 if channels_last else 1], channels_last=channels_last
+    )
+    x = torch.randn(shape)
+    wanted = rescale_cases.plain_grn(layer, x)
+    with planned_as_large(large), torch.no_grad():
+        torch.testing.assert_close(layer.cuda()(x.cuda()).cpu(), wanted, rtol=1e-4, atol=1e-4)
+
+
 def segments(width, dtype):
     for lengths in LENGTHS.values():
         x = torch.randn(sum(lengths) + 9, width, dtype=dtype, device="cuda")
@@ -103,6 +113,8 @@ def checks():
         yield functools.partial(weighted, *arguments)
     for case in (*AWKWARD[2:4], Case("general", (7001, 3), 0), Case("general", (3, 5001), 1)):
         yield functools.partial(weighted, case, "all" if case in AWKWARD else "kept")
+    for shape, last, large in itertools.product([(3, 40, 9, 40), (1, 7, 5)], *[(True, None)] * 2):
+        yield functools.partial(grn, shape, bool(last), large)
     for case, large in itertools.product(cases, (None, True)):
         yield functools.partial(rescaled, case, torch.bfloat16, large)
 

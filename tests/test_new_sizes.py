@@ -105,6 +105,8 @@ def channels_last(a, b):
 
 def grn(a, b):
     train(GRN(x := empty(1, 32, a, b)), x, GRN.weight, GRN.bias)
+    with torch.no_grad():
+        GRN(x)
 
 
 def into_out(a, b):

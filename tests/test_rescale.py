@@ -244,3 +244,11 @@ def test_the_gpus_kernels_emulated(emulator, shape, dim, size):
         assert_right(
             torch.randn(shape).bfloat16(), dim, "norm" if shape[-1] % 2 or size else "mean"
         )
+
+
+@pytest.mark.parametrize(("shape", "last"), [((2, 5, 8), True), ((2, 7, 3), False)], ids=str)
+@pytest.mark.parametrize("large", [None, True])
+def test_the_gpus_grn_emulated(emulator, shape, last, large):
+    layer, x = trained_grn(shape[-1 if last else 1], channels_last=last), torch.randn(shape)
+    with emulator.in_place_of_the_cpu(), planned_as_large(large), torch.no_grad():
+        torch.testing.assert_close(layer(x), plain_grn(layer, x))

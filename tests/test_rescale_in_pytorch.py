@@ -60,11 +60,13 @@ class Terms(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         if operator.namespace == "numba_gelu_sum":
-            self.seen.append(args[5] if operator is OPS.gelu_rescale_step.default else "mean")
+            self.seen.append(
+                args[5] if operator.overloadpacket is OPS.gelu_rescale_step else "mean"
+            )
         return operator(*args, **kwargs or {})
 
 
-FUSED = ["square", "rescaled", "mean", "rescaled"]
+FUSED = ["square", "response", "rescaled", "mean", "rescaled"]
 FUSED += ["gain slope", "mean slope", "shift slope", "norm slope"]
 
 
@@ -91,6 +93,21 @@ def test_the_layer_gives_the_same_whether_or_not_it_is_watched(block, x, frozen)
     torch.testing.assert_close(derivatives(), watched, rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("shape", "last"), [((3, 5, 8), True), ((2, 37, 9, 11), False)], ids=str)
+def test_the_layer_is_one_call_with_the_same_bits_if_no_gradient_is_needed(
+    device, shape, last, dtype
+):
+    layer = trained_grn(shape[-1 if last else 1], channels_last=last).to(device)
+    x = torch.randn(shape, device=device, dtype=dtype)
+    with torch.no_grad():
+        direct = layer(x)
+        with Terms() as terms:
+            watched = layer(x)
+    assert terms.seen == ["grn"] and torch.equal(direct, watched) and torch.equal(direct, layer(x))
+    torch.testing.assert_close(direct, plain_grn(layer, x.float()).to(dtype))
+
+
 def test_a_compiled_step_takes_four_passes_too(block, x):
     seen = []
 
@@ -103,7 +120,8 @@ def test_a_compiled_step_takes_four_passes_too(block, x):
 
     compiled = torch.compile(block, backend=aot_autograd(fw_compiler=record), fullgraph=True)
     compiled(x.requires_grad_()).sum().backward()
-    assert sorted(seen) == sorted("identity" if term == "mean" else term for term in FUSED)
+    passes = [term for term in FUSED if term not in ("mean", "response")]
+    assert sorted(seen) == sorted([*passes, "identity"])  # which adds up the bias's gradient
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", thorough("inductor")])

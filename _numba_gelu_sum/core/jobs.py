@@ -37,6 +37,8 @@ class Term(StrEnum):
     SHIFT_SLOPE = "shift slope"  # by the shift,
     MEAN_SLOPE = "mean slope"  # and by x, with the share that passes through either statistic
     NORM_SLOPE = "norm slope"
+    ROOT = "root"  # of a sum of squares
+    RESPONSE = "response"  # GRN's gain
 
 
 class Terms(NamedTuple):
@@ -219,8 +221,10 @@ def partial_bytes(job: Reduction) -> int:
 def scratch_end(job: Job) -> int:
     """How much of the scratch must exist for this job to write its result."""
     out = job.operands[OUT]
-    if out.array != SCRATCH or job.kind == "elementwise":
+    if out.array != SCRATCH:
         return 0
+    if job.kind == "elementwise":
+        return out.offset + count(job.axes[OUT]) * ITEMSIZE[out.dtype]
     axes = job.kept if job.kind == "reduction" else (*job.columns, Axis(job.sums, job.steps))
     reach = sum([(size - 1) * maximum(strides[OUT], 0) for size, strides in axes])
     return out.offset + reach + ITEMSIZE[out.dtype]

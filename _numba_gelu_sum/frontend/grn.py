@@ -1,9 +1,9 @@
 """GELU and then global response normalisation.
 
 It is `gelu_rescale` with a small function of the norms. In eager mode the host would spend longer
-on that function and its graph than a small layer's kernels take. So there, one node does it all.
-It does so under the profiler and other modes too, since a checkpoint must save the same tensors
-whether or not its passes are watched.
+on that function and its graph than a small layer's kernels take. So there, kernels of our own
+compute it, and one node does the whole backward pass. That holds under the profiler and other modes
+too, since a checkpoint must save the same tensors whether or not its passes are watched.
 """
 
 from typing import Any, NamedTuple
@@ -14,11 +14,20 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 from torch.overrides import handle_torch_function
 
+from ..core.rescale import GRN
 from . import torch_internals
-from .operations.rescale import NORM_SLOPE, RESCALED, SQUARE, scale_and_shift_gradients, step
-from .rescaling import norm_of, rescale
+from .operations.rescale import (
+    NORM_SLOPE,
+    RESCALED,
+    RESPONSE,
+    SQUARE,
+    scale_and_shift_gradients,
+    step,
+)
+from .rescaling import rescale
 from .tensors import PLAIN
 from .torch_internals import intercepted, takes_an_autograd_function
+from .unfused import response
 
 
 class _Layer(NamedTuple):
@@ -47,52 +56,44 @@ def gelu_grn(
         return gelu_grn(x[:, None], weight, bias, eps, True, form, None)[:, 0]
     if not channels_last:
         weight, bias = weight.view(-1, *[1] * (axes - 2)), bias.view(-1, *[1] * (axes - 2))
-    layer = _Layer(axis, (*(range(1, axes - 1) if channels_last else range(2, axes)),), eps, form)
+    spatial = (*(range(1, axes - 1) if channels_last else range(2, axes)),)
     is_plain = not is_dynamo_compiling() and type(x) in PLAIN
     if not is_plain or (intercepted() and not takes_an_autograd_function(x, weight, bias)):
-        return _by_rescale(x, weight, bias, layer)
+        return _by_rescale(x, weight, bias, _Layer(axis, spatial, eps, form))
     if not (is_grad_enabled() and (x.requires_grad or weight.requires_grad or bias.requires_grad)):
-        return _forward(x, weight, bias, layer)[0]
+        return step(GRN, spatial, form, float(eps), x=x, scale=weight, shift=bias)
+    layer = _Layer(axis, spatial, float(eps), form)
     return (_by_rescale if x.is_inference() else _record)(x, weight, bias, layer)
 
 
 def _by_rescale(x: Tensor, weight: Tensor, bias: Tensor, layer: _Layer) -> Tensor:
-    def response(norm: Tensor) -> tuple[Tensor, Tensor]:
-        return norm / (norm.mean(layer.channel_axis, True) + layer.eps) * weight + 1, bias
+    def function(norm: Tensor) -> tuple[Tensor, Tensor]:
+        return response(norm, weight, layer.channel_axis, layer.eps), bias
 
-    return rescale(x, layer.spatial, response, "norm", layer.form)
-
-
-def _forward(x: Tensor, weight: Tensor, bias: Tensor, layer: _Layer) -> tuple[Tensor, ...]:
-    axis, spatial, eps, form = layer
-    if intercepted():  # a tracer may differentiate these later, and a checkpoint may keep them
-        norm = norm_of(x, spatial, form)
-        divisor = norm.mean(axis, True) + eps
-        scale = torch.addcmul(divisor, norm, weight) / divisor
-    else:  # the same in place, which is quicker
-        norm = step(SQUARE, spatial, form, x=x).sqrt_()
-        divisor = norm.mean(axis, True).add_(eps)
-        scale = torch.addcmul(divisor, norm, weight).div_(divisor)
-    return step(RESCALED, spatial, form, x=x, scale=scale, shift=bias), norm, divisor, scale
+    return rescale(x, layer.spatial, function, "norm", layer.form)
 
 
 class _GeluGrn(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, layer: _Layer) -> Tensor:
-        (result, *small), ctx.layer = _forward(x, weight, bias, layer), layer
-        ctx.save_for_backward(x, weight, bias, *small)
-        return result
+        _, spatial, eps, form = ctx.layer = layer
+        squares = step(SQUARE, spatial, form, x=x)
+        scale = step(RESPONSE, spatial, form, eps, x=squares, scale=weight)
+        ctx.save_for_backward(x, weight, bias, squares, scale)
+        return step(RESCALED, spatial, form, x=x, scale=scale, shift=bias)
 
     @staticmethod
     def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
         """Autograd adds up the weight's and the bias's over the batch."""
-        x, weight, bias, norm, divisor, scale = ctx.saved_tensors
-        (axis, spatial, _, form), (for_x, _, for_bias, _) = ctx.layer, ctx.needs_input_grad
+        x, weight, bias, squares, scale = ctx.saved_tensors
+        (axis, spatial, eps, form), (for_x, _, for_bias, _) = ctx.layer, ctx.needs_input_grad
         if is_grad_enabled():  # for a higher derivative, to which the saved norms would be constant
             inputs = [one.view_as(one).requires_grad_() for one in (x, weight, bias)]
             result = _by_rescale(inputs[0], inputs[1], inputs[2], ctx.layer)
             return *torch.autograd.grad(result, inputs, outer, create_graph=True), None
         of_scale, of_bias = scale_and_shift_gradients(x, outer, spatial, form, for_bias)
+        norm = squares.sqrt()
+        divisor = norm.mean(axis, True).add_(eps)
         of_numerator = of_scale / divisor
         of_weight, of_x = of_numerator * norm, None
         if for_x:

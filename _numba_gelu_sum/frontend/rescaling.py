@@ -37,6 +37,7 @@ from .operations.rescale import (
 )
 from .tensors import traces_our_operators
 from .torch_internals import intercepted, takes_an_autograd_function, takes_autograd_functions
+from .unfused import root
 
 Axes = tuple[int, ...]
 
@@ -115,18 +116,10 @@ def _statistic(x: Tensor, dims: Axes, statistic: str, form: str) -> Tensor:
     if statistic == "mean":
         dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
         return reduce(x, None, dims, True, form, math.nan, dtype, None, None, None)
-    return norm_of(x, dims, form)
-
-
-def norm_of(x: Tensor, dims: Axes, form: str) -> Tensor:
-    """The L2 norm of GELU. A norm of 0 passes no gradient."""
     squares = step(SQUARE, dims, form, x=x)
     # What a tracer records may be differentiated later, even if it needs no gradient now.
     traced = not takes_autograd_functions() if is_dynamo_compiling() else intercepted()
-    if not (squares.requires_grad or traced):
-        return squares.sqrt()
-    dead = squares == 0  # where the root's derivative is infinite
-    return squares.masked_fill(dead, 1).sqrt().masked_fill(dead, 0)
+    return root(squares) if squares.requires_grad or traced else squares.sqrt()
 
 
 def _rescaled(x: Tensor, dims: Axes, form: str, scale: Tensor, shift: Tensor | None) -> Tensor:

@@ -116,6 +116,17 @@ def add_up(terms: Tensor, dims: tuple[int, ...], accurate: bool) -> Tensor:
     return terms
 
 
+def root(squares: Tensor) -> Tensor:
+    """A root of 0, whose derivative is infinite, passes no gradient."""
+    dead = squares == 0
+    return squares.masked_fill(dead, 1).sqrt().masked_fill(dead, 0)
+
+
+def response(norm: Tensor, weight: Tensor, channel_axis: int, eps: float) -> Tensor:
+    """What GRN multiplies each channel by."""
+    return norm / (norm.mean(channel_axis, True) + eps) * weight + 1
+
+
 def quotient(sums: Tensor, totals: Tensor, empty: float) -> Tensor:
     """With `empty` in place of 0 / 0, which then passes no gradient."""
     nothing = (totals == 0) & (sums == 0)

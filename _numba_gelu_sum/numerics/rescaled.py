@@ -6,11 +6,14 @@ GAIN_SLOPE    incoming * g
 SHIFT_SLOPE   incoming
 MEAN_SLOPE    gelu'(x) * (incoming * gain + shift * scale)
 NORM_SLOPE    gelu'(x) * (incoming * gain + shift / norm * g)
+ROOT          sqrt(x)
+RESPONSE      1 + gain * sqrt(x) / (norm + scale), where GRN's mean norm and eps are those two
 
-In the last, a norm or a shift of 0 passes nothing, whatever the others hold. A compiled backward
+In NORM_SLOPE, a norm or a shift of 0 passes nothing, whatever the others hold. A compiled backward
 pass has only that shift to say that the statistic went unused.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,11 +29,8 @@ def adder(
 ) -> Function:
     """As `terms.adder`."""
     jit, multiply_add, select = arithmetic.jit, arithmetic.multiply_add(), arithmetic.select()
-    value, slope, zero = (
-        gelu.value(form, arithmetic),
-        gelu.slope(form, arithmetic),
-        arithmetic.real(0),
-    )
+    value, slope = gelu.value(form, arithmetic), gelu.slope(form, arithmetic)
+    zero, one = arithmetic.real(0), arithmetic.real(1)
     absent, reciprocal = jit(lambda load, j: -zero), arithmetic.reciprocal()
     roles = Role.X, Role.INCOMING, Role.GAIN, Role.SHIFT, Role.SCALE, Role.NORM
     x, incoming, gain, shift, scale, norm = (elements.get(role, absent) for role in roles)
@@ -58,7 +58,16 @@ def adder(
         outer = multiply_add(incoming(load, j), gain(load, j), select(passes, share, zero))
         return multiply_add(slope(x(load, j)), outer, running)
 
+    def root(running: Any, load: Any, j: Any) -> Any:
+        return running + math.sqrt(x(load, j))
+
+    def response(running: Any, load: Any, j: Any) -> Any:
+        share = math.sqrt(x(load, j)) / (norm(load, j) + scale(load, j))
+        return running + multiply_add(gain(load, j), share, one)
+
     adders = {
+        Term.ROOT: root,
+        Term.RESPONSE: response,
         Term.SQUARE: square,
         Term.RESCALED: rescaled,
         Term.GAIN_SLOPE: gain_slope,

@@ -57,12 +57,13 @@ def plan(job: Elementwise, tuning: Tuning) -> Launch:
 
 
 def is_common(job: Elementwise, tuning: Tuning) -> bool:
-    """Whether it is the gradient of a plain sum or of a sizeable masked one, all in whole packets.
+    """Whether it is a job with few variants, all in whole packets.
 
-    Those have few variants.
+    Those are GRN's gains, and the gradient of a plain sum or of a sizeable masked one.
     """
     masked = has_mask(job.operands)
-    if job.terms.stored != Term.SLOPE or (len(job.operands) > 3 and not masked):
+    is_gradient = job.terms.stored == Term.SLOPE and (len(job.operands) == 3 or masked)
+    if not (is_gradient or job.terms.stored == Term.RESPONSE):
         return False
     width = PACKET // ITEMSIZE[job.operands[X].dtype]
     for operand, axes in zip(job.operands, job.axes, strict=True):

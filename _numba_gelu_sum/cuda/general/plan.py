@@ -35,7 +35,10 @@ _SUMS = Repertoire(
     (Role.X, Role.WEIGHT, Role.BIAS, Role.INCOMING, Role.TOTAL, Role.CENTRE),
 )
 _RESCALING = Repertoire(
-    (Term.SQUARE, Term.RESCALED, Term.GAIN_SLOPE, Term.MEAN_SLOPE, Term.NORM_SLOPE),
+    (
+        *(Term.SQUARE, Term.RESCALED, Term.GAIN_SLOPE, Term.MEAN_SLOPE, Term.NORM_SLOPE),
+        *(Term.ROOT, Term.RESPONSE),
+    ),
     (Role.X, Role.INCOMING, Role.GAIN, Role.SHIFT, Role.NORM),
 )
 _BARE = Repertoire((Term.IDENTITY,), (Role.X, Role.WEIGHT), depth=8)  # second passes, and counts

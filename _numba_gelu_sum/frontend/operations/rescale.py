@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from ...core import program, rescale
 from ...core.jobs import Term
 from ...core.operands import View, result_shape
-from ...core.rescale import ARRAYS, ROLES, STORED, Step
+from ...core.rescale import ARRAYS, GRN, ROLES, STORED, Step
 from .. import unfused
 from ..arguments import check_broadcasts, checked_axes, checked_form, may_hold, same_shape
 from ..operation import Call, Operation, Shape, Tensors
@@ -21,16 +21,18 @@ from ..routes import eager, through_pytorch
 # As plain strings, which an operator can take.
 IDENTITY, SQUARE, RESCALED = str(Term.IDENTITY), str(Term.SQUARE), str(Term.RESCALED)
 GAIN_SLOPE, SHIFT_SLOPE = str(Term.GAIN_SLOPE), str(Term.SHIFT_SLOPE)
-MEAN_SLOPE, NORM_SLOPE = str(Term.MEAN_SLOPE), str(Term.NORM_SLOPE)
+MEAN_SLOPE, NORM_SLOPE, RESPONSE = str(Term.MEAN_SLOPE), str(Term.NORM_SLOPE), str(Term.RESPONSE)
 _STORED, _ARRAYS = [*map(str, STORED)], {str(term): names for term, names in ARRAYS.items()}
 
 
-def step(term: str, dim: tuple[int, ...], approximate: str, **arrays: Tensor) -> Any:
+def step(
+    term: str, dim: tuple[int, ...], approximate: str, eps: float = 0.0, **arrays: Tensor
+) -> Any:
     """The arrays come in the order of the operator's."""
     if is_dynamo_compiling():  # the operator checks them: in a backward pass, Dynamo cannot
-        request = Step(term, dim, approximate)
+        request = Step(term, dim, approximate, eps)
         return through_pytorch(Call(RESCALE, request, _default_dtype(arrays["x"], request)), arrays)
-    return eager((RESCALE, None, (*arrays,), term, dim, approximate), (*arrays.values(),))
+    return eager((RESCALE, None, (*arrays,), term, dim, approximate, eps), (*arrays.values(),))
 
 
 def scale_and_shift_gradients(
@@ -50,18 +52,20 @@ def summed_to(shape: Shape, sums: Tensor) -> Tensor:
 
 
 def _check(shapes: Mapping[str, Shape], request: Step) -> tuple[Step, Shape]:
-    (term, dim, approximate), x = request, shapes["x"]
+    (term, dim, approximate, eps), x = request, shapes["x"]
     names = tuple([name for name in ROLES if name in shapes])
     if names not in _ARRAYS.get(term, ()):
         raise ValueError(f"term must be one that takes {names} beside x, got {term!r}")
     dims = checked_axes(dim, len(x))
+    if term in (RESPONSE, GRN) and len(dims) == len(x):
+        raise ValueError(f"dim must leave an axis of channels, got {dim}")
     statistic = result_shape(x, dims, True)
     for name in names:
         check_broadcasts(shapes[name], x if name == "outer" else statistic, name)
     if "outer" in shapes and not same_shape(shapes["outer"], x):
         raise ValueError(f"outer must have x's shape {tuple(x)}, got {tuple(shapes['outer'])}")
     shape = tuple(x) if term in _STORED else (2, *statistic) if term == SHIFT_SLOPE else statistic
-    return Step(term, dims, checked_form(approximate)), shape
+    return Step(term, dims, checked_form(approximate), eps), shape
 
 
 def _program(backend: program.Backend, views: Mapping[str, View], call: Call) -> program.Program:
@@ -69,16 +73,23 @@ def _program(backend: program.Backend, views: Mapping[str, View], call: Call) ->
 
 
 def _through_operator(tensors: Tensors, call: Call) -> Tensor:
-    term, dim, form = call.request
-    return gelu_rescale_step(tensors["x"], *[tensors.get(n) for n in ROLES], term, list(dim), form)
+    term, dim, form, eps = call.request
+    given = tensors["x"], *[tensors.get(name) for name in ROLES], term, list(dim), form
+    return with_eps(*given, eps) if term in (RESPONSE, GRN) else gelu_rescale_step(*given)
 
 
 def _unfused(tensors: Tensors, request: Step, accurate: bool) -> Tensor:
-    (term, dim, form), z = request, unfused.biased(tensors)
+    (term, dim, form, _), z = request, unfused.biased(tensors)
     g = unfused.gelu_for(tensors["x"], accurate)(z, form)
     given = {name: one.to(z.dtype) for name, one in tensors.items()}
     if term in (IDENTITY, SQUARE):
         return unfused.add_up(g * g if term == SQUARE else z, dim, accurate)
+    if term in (RESPONSE, GRN):
+        squares = unfused.add_up(g * g, dim, accurate) if term == GRN else z
+        gains = unfused.response(
+            unfused.root(squares), given["scale"], request.channel_axis(z.dim()), request.eps
+        )
+        return g * gains + given["shift"] if term == GRN else gains
     if term == RESCALED:
         return g * given["scale"] + given["shift"] if "shift" in given else g * given["scale"]
     outer = given["outer"]
@@ -94,15 +105,11 @@ def _unfused(tensors: Tensors, request: Step, accurate: bool) -> Tensor:
 
 def _gradients(tensors: Tensors, request: Step, wanted: list[str]) -> Tensors:
     """Of a step on its own, as in an exported program. Those of a backward step are unfused."""
-    (term, dim, form), x, incoming = request, tensors["x"], tensors["incoming"]
+    (term, dim, form, _), x, incoming = request, tensors["x"], tensors["incoming"]
     zero, found = incoming.new_zeros(()), {}
     if term == SQUARE:  # as if it were half the square of a norm of 1
-        arrays = {
-            "outer": zero.expand_as(x),
-            "scale": zero,
-            "shift": 2 * incoming,
-            "norm": zero + 1,
-        }
+        arrays: dict[str, Any] = {"outer": zero.expand_as(x), "scale": zero}
+        arrays |= {"shift": 2 * incoming, "norm": zero + 1}
         return {"x": step(NORM_SLOPE, dim, form, x=x, **arrays)}
     if term != RESCALED:
         inputs = {name: one for name, one in tensors.items() if name != "incoming"}
@@ -146,6 +153,6 @@ RESCALE = Operation(
     like_x=lambda request: request.term in _STORED,
 )
 _TENSORS = "Tensor x, Tensor? outer, Tensor? scale, Tensor? shift, Tensor? norm"
-gelu_rescale_step = define(
-    RESCALE, "gelu_rescale_step", f"{_TENSORS}, str term, int[] dim, str approximate"
-)
+_STEP = f"{_TENSORS}, str term, int[] dim, str approximate"
+gelu_rescale_step = define(RESCALE, "gelu_rescale_step", _STEP)
+with_eps = define(RESCALE, "gelu_rescale_step.eps", f"{_STEP}, float eps")
