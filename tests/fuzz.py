@@ -103,6 +103,7 @@ class Case:
         if self.checked:
             offsets[0], offsets[-1] = 0, rows
         self.inputs["offsets"] = self.laid_out(offsets, draw.choice([torch.int64, torch.int32]))
+        self.checked &= self.inputs["offsets"].stride(0) != 0  # or they are all the first one
         return rows
 
     def add_edges(self, rows):
