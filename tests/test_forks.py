@@ -155,7 +155,8 @@ def test_a_scatter_with_plain_indices(python, parent_imports_it):
             work()
         in_a_child(work)
     """
-    assert python(IN_A_CHILD + script) == "(8.0, 2)"
+    # Where PyTorch sees a GPU, it refuses any backward pass in a child whose parent has run one.
+    assert python(IN_A_CHILD + script, CUDA_VISIBLE_DEVICES="") == "(8.0, 2)"
 
 
 def test_pytorch_keeps_its_threads_on_both_sides_of_a_fork(python):
