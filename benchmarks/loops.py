@@ -87,7 +87,7 @@ def _loops(device: str) -> Iterator[Loop]:
         fuse_grn(fused := copy.deepcopy(plain))
         sides, image = (range(96, 385),) * 2, functools.partial(torch.randn, 1, 3)
         name = f"ConvNeXt V2 nano of {library}, one image"
-        yield Loop(name, sides, lambda *sides, image=image: (image(*sides),), fused, plain, 28, 1)
+        yield Loop(name, sides, lambda *sides, image=image: (image(*sides),), fused, plain, 24, 1)
 
 
 def _shape(batches: range, lengths: range, width: int) -> str:

@@ -45,11 +45,18 @@ def headline(gpu: Row) -> str:
         [job, *(cost(*each[n]) if n in each else "" for n in ("eager", "compile", "ours", "both"))]
         for job, each in stored.headline(gpu).items()
     )
+    return table([f"On an {gpu['device'].split()[1]}", *_CONTENDERS], rows)
+
+
+def small_headline(gpu: Row) -> str:
     (tiny,) = select(gpu, "small", backward=False)
     ours, eager, compiled = (figure(tiny, n, "wall") for n in ("ours", "eager", "compile"))
-    return table([f"On an {gpu['device'].split()[1]}", *_CONTENDERS], rows) + (
-        f"\nThe (4, 14, 40) job takes {ours:.0f} µs, against {eager:.0f} eager and "
-        f"{compiled:.0f} compiled.\n"
+    padded = [row for row in select(gpu, "loops") if row["name"].startswith("masked")]
+    forward, training = (1 / gain for gain in gains(padded, "eager", "wall", of="new"))
+    return (
+        f"On an {gpu['device'].split()[1]}, the (4, 14, 40) job takes {ours:.0f} µs, against "
+        f"{eager:.0f} eager and {compiled:.0f} compiled.\nA masked mean on ever new sizes "
+        f"takes {forward:.2f} of eager's time, and {training:.2f} in training.\n"
     )
 
 
@@ -65,15 +72,13 @@ def segments(gpu: Row) -> str:
     )
 
 
-def machines(*runs: Row) -> str:
-    def line(run: Row) -> str:
-        return (
-            f"- {run['device']}: a copy moves {run['copy_rate'] / 1e9:,.0f} GB/s; "
-            f"seed {run['seed']}.\n"
-        )
-
-    versions = ", ".join(f"{name} {version}" for name, version in runs[0]["versions"].items())
-    return "".join(map(line, runs)) + f"- {versions}.\n"
+def machines(runs: dict[str, Row]) -> str:
+    return "".join(
+        f"- `{name}`, of {run['versions']['numba_gelu_sum']}: {run['device']}, "
+        f"{run['threads']} cores, copying {run['copy_rate'] / 1e9:,.0f} GB/s; "
+        f"PyTorch {run['versions']['torch']}; seed {run['seed']}.\n"
+        for name, run in runs.items()
+    )
 
 
 def steps(gpu: Row) -> str:
@@ -154,10 +159,33 @@ def small(gpu: Row) -> str:
         ("a lone training call", figure(step, "ours", "wall"), figure(step, "eager", "wall"))
     )
     lines = ([route, f"{ours:.0f}", f"{eager:.0f}"] for route, ours, eager in rows)
-    return table(["Wall time, µs", "ours", "eager"], lines)
+    ours, eager = (
+        sorted(figure(row, name) for row in select(gpu, "small weighted"))
+        for name in ("ours", "eager")
+    )
+    return table(["Wall time, µs", "ours", "eager"], lines) + (
+        f"\nSmall inputs with long weighted sums take {ours[0]:.1f} to {ours[-1]:.1f} µs of device "
+        f"time, against eager's {eager[0]:.1f} to {eager[-1]:.1f}.\n"
+    )
 
 
-def host(cpu: Row) -> str:
+def loops(gpu: Row, cpu: Row) -> str:
+    def line(run: Row, name: str) -> list[str]:
+        rows = select(run, "loops", name=name)
+        shares = (
+            " / ".join(f"{1 / gain:.2f}" for gain in gains(rows, "eager", "wall", of=sizes))
+            for sizes in ("new", "repeated")
+        )
+        eager = " / ".join(f"{figure(row, 'eager', 'wall'):,.0f}" for row in rows)
+        return [f"{'GPU' if run is gpu else 'CPU'}: {name}", *shares, eager]
+
+    lines = (
+        line(run, row["name"]) for run in (gpu, cpu) for row in select(run, "loops", backward=False)
+    )
+    return table(["Forward / training", "new sizes", "repeated sizes", "eager, µs"], lines)
+
+
+def on_the_cpu(cpu: Row, host: Row) -> str:
     counts = sorted({row["threads"] for row in cpu["cases"]})
 
     def line(label: str, *groups: str, **wanted: object) -> list[str]:
@@ -169,7 +197,6 @@ def host(cpu: Row) -> str:
         return [label, *map(spread, overs)]
 
     lines = [
-        line("(4, 14, 40)", "small"),
         line("float32", "medium", "forward", dtype="float32", backward=False),
         line("bfloat16", "medium", "forward", dtype="bfloat16"),
         line("Training", "medium", "training", backward=True),
@@ -180,7 +207,12 @@ def host(cpu: Row) -> str:
         line("Random dense", "random"),
     ]
     overs = (f"over eager, {count} thread{'s' * (count > 1)}" for count in counts)
-    return table(["", *overs, f"over compile, {counts[-1]}"], lines)
+    (tiny,) = select(host, "small", backward=False, threads=host["threads"])
+    ours, eager, compiled = (figure(tiny, n, "wall") for n in ("ours", "eager", "compile"))
+    return table(["", *overs, f"over compile, {counts[-1]}"], lines) + (
+        f"\nThe (4, 14, 40) job takes {ours:.0f} µs, against {eager:.0f} eager and "
+        f"{compiled:.0f} compiled.\n"
+    )
 
 
 def waits(gpu: Row, cpu: Row) -> str:
@@ -198,16 +230,18 @@ def waits(gpu: Row, cpu: Row) -> str:
 
 
 def rendered(page: str) -> str:
-    gpu, cpu = stored.runs()
+    runs = {name: stored.run(name) for name in ("gpu", "cpu", "gpu_host", "cpu_host")}
+    gpu, cpu, gpu_host, cpu_host = runs.values()
     blocks = {
-        "headline": headline(gpu) + segments(gpu),
-        "machines": machines(gpu, cpu),
+        "headline": f"{headline(gpu)}\n{segments(gpu)}\n{small_headline(gpu_host)}",
+        "machines": machines(runs),
         "steps": steps(gpu),
         "large": large(gpu) + segments(gpu),
         "graphs": graphs(gpu),
-        "small": small(gpu),
-        "cpu": host(cpu),
-        "waits": waits(gpu, cpu),
+        "loops": loops(gpu_host, cpu_host),
+        "small": small(gpu_host),
+        "cpu": on_the_cpu(cpu, cpu_host),
+        "waits": waits(gpu_host, cpu_host),
     }
     text = (ROOT / page).read_text(encoding="utf-8")
     return _BLOCK.sub(lambda match: match[1] + blocks[match[2]] + match[3], text)
@@ -218,4 +252,4 @@ if __name__ == "__main__":
 
     for name in PAGES:
         (ROOT / name).write_text(rendered(name), encoding="utf-8")
-    chart.draw(stored.runs()[0], ROOT / "docs" / "benchmark.png")
+    chart.draw(stored.run("gpu"), ROOT / "docs" / "benchmark.png")

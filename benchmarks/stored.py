@@ -9,10 +9,9 @@ Row = dict[str, Any]
 _COMPILED = "compile", "autotune", "compile wide"
 
 
-def runs() -> tuple[Row, Row]:
-    folder = Path(__file__).parent / "results"
-    gpu, cpu = (json.loads((folder / name).read_text()) for name in ("gpu.json", "cpu.json"))
-    return gpu, cpu
+def run(name: str) -> Row:
+    """`gpu_host` and `cpu_host` have the groups whose time is the host's, such as small calls."""
+    return json.loads((Path(__file__).parent / "results" / f"{name}.json").read_text())
 
 
 def select(run: Row, *groups: str, **wanted: object) -> list[Row]:
