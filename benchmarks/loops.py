@@ -11,7 +11,6 @@ import importlib.util
 import itertools
 import random
 import statistics
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -21,7 +20,7 @@ from torch import Tensor, nn
 
 from numba_gelu_sum import fuse_grn, gelu_mean, gelu_sum
 
-from . import convnext
+from . import convnext, timing
 from .cases import agrees
 
 Inputs = tuple[Tensor, ...]
@@ -143,10 +142,9 @@ def _step(function: Callable[..., Any], backward: bool) -> Callable[..., Tensor]
 
 def _time(step: Callable[..., Tensor], burst: list[Inputs]) -> float:
     """Seconds a step, until its work is done."""
-    wait = torch.cuda.synchronize if burst[0][0].is_cuda else lambda: None
-    wait()
-    start = time.perf_counter()
-    for inputs in burst:
-        step(*inputs)
-    wait()
-    return (time.perf_counter() - start) / len(burst)
+
+    def all_steps() -> None:
+        for inputs in burst:
+            step(*inputs)
+
+    return timing.wall_time(all_steps, 1, burst[0][0].is_cuda)[1] / len(burst)

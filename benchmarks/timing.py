@@ -25,7 +25,7 @@ def measure(
     budget = 0.005 if on_gpu else 0.01
     repeats = {}
     for name, call in calls.items():
-        once = min(_wall(call, 1, on_gpu)[1] for _ in range(3))
+        once = min(wall_time(call, 1, on_gpu)[1] for _ in range(3))
         repeats[name] = max(3, min(_MOST_CALLS, int(budget / once)))
 
     samples: dict[str, list[dict[str, float]]] = {name: [] for name in calls}
@@ -33,7 +33,7 @@ def measure(
     for turn, place in itertools.product(range(rounds), range(len(names))):
         name = names[(turn + place) % len(names)]  # each round starts with another
         call = calls[name]
-        host, wall = _wall(call, repeats[name], on_gpu)
+        host, wall = wall_time(call, repeats[name], on_gpu)
         sample = {"wall": wall}
         if on_gpu and device_time:
             sample |= {"host": host, "device": _device(call, min(repeats[name], 50), host)}
@@ -90,7 +90,7 @@ def copy_rate(device: str) -> float:
     return 2e6 * source.nbytes / times.get("device", times["wall"])
 
 
-def _wall(call: Call, repeats: int, on_gpu: bool) -> tuple[float, float]:
+def wall_time(call: Call, repeats: int, on_gpu: bool) -> tuple[float, float]:
     """Seconds a call until the last one has returned, and until its work is done."""
     if on_gpu:
         torch.cuda.synchronize()
