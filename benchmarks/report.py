@@ -45,7 +45,8 @@ def headline(gpu: Row) -> str:
         [job, *(cost(*each[n]) if n in each else "" for n in ("eager", "compile", "ours", "both"))]
         for job, each in stored.headline(gpu).items()
     )
-    return table([f"On an {gpu['device'].split()[1]}", *_CONTENDERS], rows)
+    title = f"{gpu['device'].split()[1]}, release {gpu['versions']['numba_gelu_sum']}"
+    return table([title, *_CONTENDERS], rows)
 
 
 def small_headline(gpu: Row) -> str:

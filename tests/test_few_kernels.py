@@ -40,13 +40,24 @@ def variants_of_a_step(x, dim, mean, **others):
     return {launch.variant for job in jobs for launch in cuda_plan(job)}
 
 
-@pytest.mark.parametrize(("batch", "width"), [(32, 768), (24, 1024), (64, 512)])
-def test_masked_training_needs_three_kernels_and_pauses_once_whatever_the_lengths(batch, width):
+def needs_of_masked_training(batch, width):
+    """The sets of kernels that its steps need, as their length varies."""
     bias, needs = torch.empty(width).bfloat16().requires_grad_(), set()
     for length in range(4, 1200, 3):
         x, mask = bias.new_empty(batch, length, width), torch.ones(batch, length, 1).bool()
         needs.add(frozenset(variants_of_a_step(x, 1, True, weight=mask, bias=bias)))
-    assert [*map(len, needs)] == [3]
+    return needs
+
+
+@pytest.mark.parametrize(("batch", "width"), [(32, 768), (24, 1024), (64, 512)])
+def test_masked_training_needs_three_kernels_and_pauses_once_whatever_the_lengths(batch, width):
+    assert [*map(len, needs_of_masked_training(batch, width))] == [3]
+
+
+@pytest.mark.xfail(strict=True, reason="steps on both sides of general_masked_elements need five")
+@pytest.mark.parametrize(("batch", "width"), [(8, 1024), (16, 768), (32, 256)])
+def test_masked_training_on_smaller_batches_needs_three_kernels_too(batch, width):
+    assert len(set().union(*needs_of_masked_training(batch, width))) <= 3
 
 
 def test_a_masked_mean_counts_its_mask_in_its_one_launch():
