@@ -54,8 +54,7 @@ def test_masked_training_needs_three_kernels_and_pauses_once_whatever_the_length
     assert [*map(len, needs_of_masked_training(batch, width))] == [3]
 
 
-@pytest.mark.xfail(strict=True, reason="steps on both sides of general_masked_elements need five")
-@pytest.mark.parametrize(("batch", "width"), [(8, 1024), (16, 768), (32, 256)])
+@pytest.mark.parametrize(("batch", "width"), [(8, 1024), (16, 768), (32, 256), (4, 128), (1, 512)])
 def test_masked_training_on_smaller_batches_needs_three_kernels_too(batch, width):
     assert len(set().union(*needs_of_masked_training(batch, width))) <= 3
 
@@ -69,7 +68,7 @@ def test_a_masked_mean_counts_its_mask_in_its_one_launch():
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize(("name", "most"), [("25 tiny calls", 12), ("300 small calls", 30)])
+@pytest.mark.parametrize(("name", "most"), [("25 tiny calls", 8), ("300 small calls", 16)])
 def test_small_calls_of_any_kind_share_their_kernels(name, most, seed):
     rng, variants = random.Random(seed), set()
     for _ in range(SCENARIOS[name].steps):

@@ -16,6 +16,7 @@ X, OUT = 0, 1  # every job's operands start with these two. Find the others by t
 SCRATCH, PARTIALS = "scratch", "partials"
 # Their eighths of the memory that a call may take. The rest is for an allocator's rounding.
 SCRATCH_SHARE, PARTIALS_SHARE, SEGMENTS_SHARE = 3, 4, 6
+_LEAST_FEATURES, _LEAST_POOLED = 64, 1 << 11  # in a real model's batch; the second is elements
 
 
 class Axis(NamedTuple):
@@ -132,6 +133,31 @@ def position(operands: Iterable[Operand], role: Role) -> int:
         if operand.role == role:
             return k
     return -1
+
+
+def pools_sequences(operands: Sequence[Operand], axes: Sequence[Axis]) -> bool:
+    """Whether these are the features, length and batch of a model's pooling over that length.
+
+    Any weight is then one number for each position, and any bias one for each feature. The length
+    changes at every step, so such a job is planned alike at all sizes, to compile few kernels.
+    """
+    if len(axes) not in (2, 3):
+        return False
+    features, length = axes[:2]
+    for k, operand in enumerate(operands):
+        if operand.role == Role.WEIGHT and (features.strides[k] or not length.strides[k]):
+            return False
+        per_feature = operand.role in (Role.BIAS, Role.INCOMING)
+        if per_feature and (length.strides[k] or not features.strides[k]):
+            return False
+    is_toy = (features.size < _LEAST_FEATURES) | (count(axes) < _LEAST_POOLED)
+    return not is_toy and 0 < features.strides[X] < length.strides[X]
+
+
+def is_pooling(job: Reduction) -> bool:
+    if job.terms.summed not in (Term.GELU, Term.SLOPE) or len(job.reduced) > 1:
+        return False
+    return pools_sequences(job.operands, (job.kept[0], *job.reduced, *job.kept[1:]))
 
 
 def memory_budget(x_bytes: int, eighths: int) -> int:

@@ -16,7 +16,7 @@ from .scratch import Roles, Scratch, Shape, constant_axes
 from .symbolic import maximum
 
 Fuses = Callable[[Reduction], bool]  # see `program.Backend`
-_LARGE = 1 << 16  # elements of x, from which two stages pay
+_LARGE = 1 << 18  # elements of x, from which two stages pay
 _LONG_SUM, _FEW_SUMS = 16, 1 << 16  # either makes the first stage's results cheap to store
 
 
@@ -158,13 +158,14 @@ def _sum_into_out(
     shape = _collapsed(x.shape, first)
     if (
         shape != out.shape
-        and math.prod(x.shape) >= _LARGE
         and math.prod(shape) <= maximum(_FEW_SUMS, math.prod(x.shape) // _LONG_SUM)
         and scratch.used + scratch.bytes_for(shape) <= scratch.room
     ):
-        partial = scratch.take(shape)
+        used, partial = scratch.used, scratch.take(shape)
         stage = jobs.reduction(roles | {Role.OUT: partial}, terms, first, 1)
-        return [stage, scratch.add_up(partial, out, divisor)]
+        if jobs.is_pooling(stage) or math.prod(x.shape) >= _LARGE:
+            return [stage, scratch.add_up(partial, out, divisor)]
+        scratch.used = used
     return [jobs.reduction(roles, terms, dims, divisor)]
 
 

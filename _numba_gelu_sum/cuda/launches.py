@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Annotated, Any, NamedTuple
 
 from ..core.jobs import OUT, Axis, Reduction, Terms, X, count, scaled
-from ..core.operands import FLOATS, ITEMSIZE, PACKET, Operand, Role, ceil_div
+from ..core.operands import ITEMSIZE, PACKET, Operand, Role, ceil_div
 from .tuning import Tuning
 
 WARP = 32
@@ -88,10 +88,6 @@ def inner_outputs(job: Reduction) -> int:
         if 0 < strides[X] < next_term:
             outputs *= size
     return outputs
-
-
-def has_mask(operands: Iterable[Operand]) -> bool:
-    return any([one.role == Role.WEIGHT and one.dtype not in FLOATS for one in operands])
 
 
 def wide_accesses(operands: Iterable[Operand]) -> tuple[Access, ...]:

@@ -1,12 +1,23 @@
 """Which family of kernels takes a job. The same layout on the same GPU gives the same plan."""
 
-from ..core.jobs import Axis, Elementwise, Job, Reduction, Segmented, Term, X, count, position
+from ..core.jobs import (
+    Axis,
+    Elementwise,
+    Job,
+    Reduction,
+    Segmented,
+    Term,
+    X,
+    count,
+    is_pooling,
+    position,
+)
 from ..core.operands import ITEMSIZE, PACKET, Role
 from . import plain
 from .elementwise import plan as elementwise
 from .elementwise import reordering
 from .general import plan as general
-from .launches import Launch, all_multiples, has_mask
+from .launches import Launch, all_multiples
 from .segments import plan as segments
 from .sweep import folds
 from .sweep import plan as sweep
@@ -55,12 +66,9 @@ def _family(job: Reduction, tuning: Tuning) -> str:
     if plain.fits(job, tuning):
         return "plain"
     # The commonest small sums have few variants, which their large likes need too.
-    few_axes = len(job.kept + job.reduced) <= 3
-    common = few_axes and len(job.operands) == 2
+    common = len(job.kept + job.reduced) <= 3 and len(job.operands) == 2
     if _in_packets(job.kept + job.reduced, size, x.phase):
-        if few_axes and has_mask(job.operands):
-            small &= elements <= tuning.general_masked_elements
-        return "general" if not common and small else "columns"
+        return "general" if not common and small and not is_pooling(job) else "columns"
     in_rows = _in_packets(job.reduced + job.kept, size, x.phase)
     if not (common and in_rows) and small:
         return "general"
@@ -100,7 +108,7 @@ def _narrow_family(job: Reduction, tuning: Tuning) -> str:
 
 
 def _for_elementwise(job: Elementwise, tuning: Tuning) -> tuple[Launch, ...]:
-    if not elementwise.is_common(job, tuning) and count(job.axes[X]) <= tuning.general_elements:
+    if not elementwise.is_common(job) and count(job.axes[X]) <= tuning.general_elements:
         return general.plan(job, tuning)
     if job.terms.stored != Term.SLOPE:
         return (elementwise.plan(job, tuning),)

@@ -14,7 +14,6 @@ class Tuning(NamedTuple):
 
     # Choosing a family
     general_elements: int = 1 << 18  # up to here, the host sets the time and not the kernel
-    general_masked_elements: int = 1 << 16  # larger padded batches soon need the tuned kernels too
     single_elements: int = 1 << 15  # beyond these two, its steps are worth batching
     single_terms: int = 512
     small_elements: int = 1 << 21  # up to here, latency sets the time and not bandwidth

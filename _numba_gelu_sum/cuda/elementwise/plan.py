@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ...core.jobs import Axis, Elementwise, Term, X, count, position
+from ...core.jobs import Axis, Elementwise, Term, X, count, merge, pools_sequences, position
 from ...core.operands import ITEMSIZE, PACKET, Operand, Role, ceil_div
 from ..launches import (
     Access,
@@ -11,7 +11,6 @@ from ..launches import (
     Launch,
     Real,
     Variant,
-    has_mask,
     index_bits,
     padded,
     way_to_read,
@@ -56,21 +55,22 @@ def plan(job: Elementwise, tuning: Tuning) -> Launch:
     return Launch(variant, job.operands, grid, (tuning.few_threads, 1), 0, arguments)
 
 
-def is_common(job: Elementwise, tuning: Tuning) -> bool:
+def is_common(job: Elementwise) -> bool:
     """Whether it is a job with few variants, all in whole packets.
 
-    Those are GRN's gains, and the gradient of a plain sum or of a sizeable masked one.
+    Those are GRN's gains, and the gradient of a plain sum or of a model's pooling.
     """
-    masked = has_mask(job.operands)
-    is_gradient = job.terms.stored == Term.SLOPE and (len(job.operands) == 3 or masked)
-    if not (is_gradient or job.terms.stored == Term.RESPONSE):
+    if job.terms.stored not in (Term.SLOPE, Term.RESPONSE):
+        return False
+    has_operands = job.terms.stored == Term.SLOPE and len(job.operands) > 3
+    if has_operands and not pools_sequences(job.operands, merge(job.unmerged, len(job.operands))):
         return False
     width = PACKET // ITEMSIZE[job.operands[X].dtype]
     for operand, axes in zip(job.operands, job.axes, strict=True):
         most_axes = 1 if operand.role == Role.X else 3
         if len(axes) > most_axes or _way_to_read(operand, axes, width, False, False) == "gather":
             return False
-    return not masked or count(job.axes[X]) > tuning.general_masked_elements
+    return True
 
 
 def _way_to_read(
