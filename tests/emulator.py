@@ -24,11 +24,12 @@ from _numba_gelu_sum.core import passes, program, segments
 from _numba_gelu_sum.core.operands import ITEMSIZE, extent, result_shape
 from _numba_gelu_sum.cuda import families, planner
 from _numba_gelu_sum.cuda.runtime import parameters
-from _numba_gelu_sum.frontend import backends, routes
+from _numba_gelu_sum.frontend import backends, indices, routes
 from _numba_gelu_sum.frontend import tensors as direct
 from _numba_gelu_sum.numerics.arithmetic import WORD, Arithmetic
 
 _thread = threading.local()
+_atomic = threading.Lock()
 _regions = []
 loads = []  # the address of each load that the last pass made from global memory
 
@@ -128,7 +129,7 @@ def _loader(dtype, width, shared=False, cached=False, streamed=False):
 
 def _storer(dtype, width, streamed=False):
     length = width * ITEMSIZE[dtype]
-    register = np.int16 if length == 2 else np.int64 if dtype == "float64" else np.int32
+    register = {1: np.int8, 2: np.int16}.get(length, np.int64 if dtype == "float64" else np.int32)
 
     def store(address, words, at):
         target = _global(address, length).view(register)
@@ -137,14 +138,21 @@ def _storer(dtype, width, streamed=False):
     return store
 
 
+def _add_to_shared(address, count):
+    with _atomic:
+        _shared(address, 4).view(np.int32)[0] += count
+
+
 def _shared_access(dtype):
+    word_type = WORD.get(dtype, dtype)
+
     def element(address):
-        return _shared(address, ITEMSIZE[dtype]).view(WORD[dtype])
+        return _shared(address, ITEMSIZE[dtype]).view(word_type)
 
     def write(address, word):
-        element(address)[0] = np.int64(word).astype(WORD[dtype])
+        element(address)[0] = np.int64(word).astype(word_type)
 
-    return lambda address: element(address)[0], write
+    return lambda address: element(address)[0].item(), write
 
 
 def _copy(shared, address):
@@ -167,6 +175,7 @@ _INTRINSICS = SimpleNamespace(
     storer=_storer,
     shared_memory=lambda: lambda: 0,
     shared_access=_shared_access,
+    add_to_shared=_add_to_shared,
     packet_copier=lambda arithmetic: (_copy, lambda: None),
     switch=lambda *cases: lambda i, arguments: cases[i](*arguments),
     unrolled=lambda times, body: lambda arguments: [body(i, *arguments) for i in range(times)],
@@ -219,12 +228,38 @@ def _shuffle(mail, me, members, value, distance):
     return mail[partner, me].get(timeout=60)
 
 
+class _Warp:
+    """The lanes named in a mask meet, and each sees the values of all."""
+
+    def __init__(self):
+        self._meetings = {}
+
+    def _meet(self, mask, value):
+        assert mask >> _thread.laneid & 1
+        barrier = threading.Barrier(mask.bit_count(), timeout=60)
+        barrier, values = self._meetings.setdefault(mask, (barrier, {}))
+        values[_thread.laneid] = value
+        barrier.wait()
+        seen = dict(values)
+        barrier.wait()
+        return seen
+
+    def ballot_sync(self, mask, vote):
+        return sum(bool(one) << lane for lane, one in self._meet(mask, vote).items())
+
+    def match_any_sync(self, mask, value):
+        return sum((one == value) << lane for lane, one in self._meet(mask, value).items())
+
+    def syncwarp(self, mask):
+        self._meet(mask, None)
+
+
 def _run(launch, addresses):
     given = {one.role: at for one, at in zip(launch.operands, addresses, strict=True)}
     values = tuple(given.get(one.role, 0) for one in launch.variant.accesses), _unpacked(launch)
     threads = [SimpleNamespace(x=x, y=y) for y, x in np.ndindex(launch.block[::-1])]
 
-    votes = {}
+    votes, warps = {}, [_Warp() for _ in threads[::32]]
     mail = {(a, a ^ 1 << b): queue.SimpleQueue() for a in range(len(threads)) for b in range(5)}
 
     def run_thread(index, block, shared, barrier):
@@ -232,6 +267,12 @@ def _run(launch, addresses):
         _thread.__dict__.update(
             laneid=me % 32,
             shfl_xor_sync=functools.partial(_shuffle, mail, me),
+            ballot_sync=warps[me // 32].ballot_sync,
+            match_any_sync=warps[me // 32].match_any_sync,
+            syncwarp=warps[me // 32].syncwarp,
+            lanemask_lt=lambda: (1 << me % 32) - 1,
+            popc=int.bit_count,
+            threadfence_system=lambda: None,
             threadIdx=index,
             blockIdx=block,
             blockDim=SimpleNamespace(x=launch.block[0], y=launch.block[1]),
@@ -262,7 +303,7 @@ def _run(launch, addresses):
 
 class _Backend:
     def __init__(self):
-        self.launches = []
+        self.launches, self.tuning = [], tuning(4)
 
     def plan(self, job):
         return planner.plan(job, tuning(4)._replace(plain_terms=-1))  # the simulator tests that one
@@ -277,11 +318,12 @@ class _Backend:
         for launch, sources in commands:
             _run(launch, [addresses[k] + offset for k, offset in sources])
 
-    def sets_alarm(self, run, stream):
-        alarm = ctypes.c_int32()
-        _regions.append((ctypes.addressof(alarm), ctypes.addressof(alarm) + 4))
-        run(ctypes.addressof(alarm))
-        return bool(alarm.value)
+    def start_check(self, commands, checkers, stream, addresses):
+        verdicts = (ctypes.c_char * checkers)()
+        _regions.append((ctypes.addressof(verdicts), ctypes.addressof(verdicts) + checkers))
+        self.run(commands, stream, [ctypes.addressof(verdicts), *addresses])
+        assert program.PENDING not in verdicts.raw
+        return lambda: program.INVALID in verdicts.raw
 
     def read(self, address, length):
         return ctypes.string_at(address, length)
@@ -292,24 +334,48 @@ def in_place_of_the_cpu():
     """Have calls on CPU tensors run the GPU's kernels."""
     recall, allocate = direct.recall, direct.allocate_on_cpu
 
-    def register(tensor):
-        _regions.append((tensor.data_ptr(), tensor.data_ptr() + extent(views_of(x=tensor)["x"])[1]))
-        return tensor
-
     def recall_with_bounds(question, tensors, *found):
         _regions.clear()
-        return recall(question, [*map(register, tensors)], *found)
+        return recall(question, [*map(_register, tensors)], *found)
 
     with (
         mock.patch.object(backends, "backend", lambda device: _Backend()),
         mock.patch.object(direct, "recall", recall_with_bounds),
         mock.patch.object(routes, "recall", recall_with_bounds),
         mock.patch.object(
-            direct, "allocate_on_cpu", lambda *how: register(allocate(*how).fill_(99))
+            direct, "allocate_on_cpu", lambda *how: _register(allocate(*how).fill_(99))
         ),
         tuned(),  # which forgets all plans, before and after
     ):
         yield
+
+
+@contextlib.contextmanager
+def grouping_in_place_of_pytorch():
+    """Have the GPU's kernel check and sort indices on the CPU. Gives the list of its launches."""
+    describe, backend = indices._describe, _Backend()
+
+    def describe_with_bounds(index, *others):
+        return describe(index if index is None else _register(index), *others)
+
+    with (
+        mock.patch.object(backends, "gpu", lambda device: backend),
+        mock.patch.multiple(
+            indices,
+            has_kernel=lambda index: True,
+            current_device=lambda: backends.CPU,
+            current_stream=lambda device: 0,
+            allocate_on_gpu=lambda *how: _register(direct.allocate_on_cpu(*how).fill_(-99)),
+            _describe=describe_with_bounds,
+        ),
+        tuned(),
+    ):
+        yield backend.launches
+
+
+def _register(tensor):
+    _regions.append((tensor.data_ptr(), tensor.data_ptr() + extent(views_of(x=tensor)["x"])[1]))
+    return tensor
 
 
 def _emulate(jobs_of, request, **tensors):

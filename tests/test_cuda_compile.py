@@ -1,5 +1,6 @@
 """Every kernel family compiles to the instructions it is meant to have. No GPU is needed."""
 
+import math
 import re
 import struct
 
@@ -19,11 +20,13 @@ from cases import (
     gpu_plan,
     planned_as_large,
     thorough,
+    tuning,
     views_of,
 )
 
 import numba_gelu_sum
 from _numba_gelu_sum.core import passes, segments
+from _numba_gelu_sum.cuda.grouping import plan as grouping
 from _numba_gelu_sum.numerics.arithmetic import bitcast
 
 pytest.importorskip("numba_cuda", reason="needs numba-cuda")
@@ -171,6 +174,13 @@ def test_segment_kernels_load_wide_and_stay_in_float32_registers(dtype, capabili
         text = compiled(planned, capability)
         assert "ld.global.nc.v4.b32" in text
         assert not re.search(r"\.f64|\b(ld|st)\.local|\s(atom|red)\.", text)
+
+
+@pytest.mark.parametrize("capability", [(9, 0), (7, 5)], ids=str)
+def test_the_grouping_kernel_fits_its_large_block(capability):
+    planned = grouping.plan(grouping.End(9000, 8, 700, True), grouping.End(), True, True, tuning())
+    assert not re.search(r"\.f(32|64)|\b(ld|st)\.local", compiled(planned, capability))
+    assert math.prod(planned.block) <= 1024 and planned.shared_bytes <= 48 << 10
 
 
 @pytest.mark.parametrize("capability", [(9, 0), thorough((7, 5))], ids=str)

@@ -56,7 +56,7 @@ def dry_run(request, monkeypatch):
     )
     monkeypatch.setattr(segments, "_values", lambda *given: None)
     monkeypatch.setattr(segments, "check_offsets", lambda *given: None)
-    backend.run, backend.sets_alarm = lambda *given: None, lambda *given: False
+    backend.run, backend.start_check = lambda *given: None, lambda *given: bool
     planned, traced, build, for_new_sizes = (
         [],
         [],

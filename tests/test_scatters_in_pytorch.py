@@ -2,7 +2,6 @@
 
 import io
 import re
-import warnings
 from pathlib import Path
 
 import pytest
@@ -225,21 +224,6 @@ def test_vmap(device, varying):
     for name, got in found.items():
         wanted = torch.stack([one[name] for one in each])
         torch.testing.assert_close(got, wanted if name in (*varying, "result") else wanted.sum(0))
-
-
-@pytest.mark.gpu
-def test_groupings_never_wait_and_plain_indices_wait_once():
-    given = small("cuda")
-    grouped = with_groupings(given)
-    for each, waits in ((grouped, 0), (given, 1)):
-        outcomes(lambda given: Layer()(**given), each)
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            with warnings.catch_warnings(record=True, action="always") as caught:
-                outcomes(lambda given: Layer()(**given), each)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-        assert sum("called a synchronizing" in str(one.message) for one in caught) == waits
 
 
 @pytest.mark.gpu

@@ -66,7 +66,7 @@ def test_any_layout_forward_and_backward(drawn, dtype, mean):
 
 @pytest.mark.parametrize("integer", [torch.int32, torch.int64], ids=str)
 @pytest.mark.parametrize("entries", [4, 30, 900])
-def test_wild_offsets_stay_in_bounds_and_raise_the_alarm(entries, integer):
+def test_wild_offsets_stay_in_bounds_and_are_refused(entries, integer):
     x, offsets = torch.randn(700, 5), wild_offsets(700, entries, dtype=integer)
     with pytest.raises(ValueError, match="offsets"):
         emulator.segment_reduce(x, offsets)
@@ -74,7 +74,7 @@ def test_wild_offsets_stay_in_bounds_and_raise_the_alarm(entries, integer):
 
 
 @pytest.mark.parametrize("offsets", [[1, 300, 700], [0, 300, 699]], ids=str)
-def test_offsets_that_leave_rows_out_raise_the_alarm(offsets):
+def test_offsets_that_leave_rows_out_are_refused(offsets):
     with pytest.raises(ValueError, match="start at 0 and end"):
         emulator.segment_reduce(torch.randn(700, 5), torch.tensor(offsets))
 

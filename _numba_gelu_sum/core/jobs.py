@@ -115,6 +115,7 @@ class Segmented(NamedTuple):
     mean: bool  # whether each sum is divided by its length,
     spread: bool  # or each term by its segment's
     empty: float = 0.0  # the result of no rows, or where a sum and its DIVISOR are both 0
+    checkers: int = 0  # that share the check of the offsets, if there is one
     kind: Literal["segmented"] = "segmented"
 
 

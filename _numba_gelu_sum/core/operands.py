@@ -36,7 +36,7 @@ class Role(StrEnum):
     SOURCE = "source"  # an edge's row of x
     INDEX = "index"  # an edge's segment, which is its row of the forward pass's result
     OFFSETS = "offsets"  # of those segments: they give their lengths, and stand in for an index
-    ALARM = "alarm"  # a word to set if the groups are bad, or a null address
+    VERDICTS = "verdicts"  # bytes in the host's memory, where a check says what it found
     PIECES = "pieces"  # the partial sums of the segments that cross a seam
     RECORDS = "records"  # which segments those are
 

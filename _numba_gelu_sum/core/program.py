@@ -12,6 +12,9 @@ from .symbolic import maximum
 Command = tuple[Any, ...]
 # For each operand of a launch: which of those addresses it lies at, and how far from it.
 Sources = Sequence[tuple[int, int]]
+# A check is shared among *checkers*. Each writes a verdict, which the host has set to PENDING.
+MOST_CHECKERS = 256
+PENDING, VALID, INVALID = range(3)
 
 
 class Launch(Protocol):
@@ -44,8 +47,13 @@ class Backend(Protocol):
     def run(self, commands: Sequence[Command], stream: int, addresses: Sequence[int]) -> None:
         """In turn. A CPU ignores the stream."""
 
-    def sets_alarm(self, run: Callable[[int], None], stream: int) -> bool:
-        """Whether the kernels that run(address) launches write to the int32 there. This waits."""
+    def start_check(
+        self, commands: Sequence[Command], checkers: int, stream: int, addresses: Sequence[int]
+    ) -> Callable[[], bool]:
+        """`run`, with the verdicts' address before the others.
+
+        The result, called once, waits for the checkers alone, and says whether any found a fault.
+        """
 
     def read(self, address: int, length: int) -> bytes:
         """A copy of the device's memory."""

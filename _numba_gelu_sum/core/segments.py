@@ -30,14 +30,16 @@ from .jobs import (
     merge,
 )
 from .operands import ITEMSIZE, Operand, Role, View, accumulator, broadcast, extent, working_dtype
-from .program import Backend, Program
+from .program import MOST_CHECKERS, Backend, Program
 from .scratch import Roles, Scratch
+from .symbolic import minimum
 
 # Through which of these a job reads each operand's rows. Without it, a row is the edge's own.
 THROUGH = {Role.X: Role.SOURCE} | dict.fromkeys(
     (Role.INCOMING, Role.TOTAL, Role.CENTRE), Role.INDEX
 )
-_ALARM = Operand(Role.ALARM, "alarm", "int32")
+_VERDICTS = Operand(Role.VERDICTS, Role.VERDICTS, "int8")
+_CHECKER_SEGMENTS = 512  # that are worth one more checker
 
 
 class SegmentRequest(NamedTuple):
@@ -52,11 +54,14 @@ class SegmentRequest(NamedTuple):
 def forward(backend: Backend, views: Mapping[str, View], request: SegmentRequest) -> Program:
     """From "x", "offsets" and any others to a dense "out"."""
     jobs = [] if 0 in views["out"].shape else _Pass(views, request).forward()
-    _, commands, scratch_bytes = program.build(backend, jobs, ["alarm", *views])
+    checkers = minimum(1 + views["offsets"].shape[0] // _CHECKER_SEGMENTS, MOST_CHECKERS)
+    if request.check and jobs:
+        jobs[0] = jobs[0]._replace(checkers=checkers)
+    _, commands, scratch_bytes = program.build(backend, jobs, [Role.VERDICTS, *views])
     if not request.check:
         return Program(_run, (backend, commands), scratch_bytes)
     offsets = [*views].index("offsets"), views["offsets"], views["x"].shape[0]
-    return Program(_run_checked, (backend, commands, *offsets), scratch_bytes)
+    return Program(_run_checked, (backend, commands, checkers, *offsets), scratch_bytes)
 
 
 def backward(
@@ -65,7 +70,7 @@ def backward(
     """From those and "incoming" to the gradients `of` one or two inputs: "out" and "stored"."""
     outs = {name: views[view] for name, view in zip(of, ("out", "stored"), strict=False)}
     jobs = _Pass(views, request).backward(outs, backend)
-    _, commands, scratch_bytes = program.build(backend, jobs, ["alarm", *views])
+    _, commands, scratch_bytes = program.build(backend, jobs, [Role.VERDICTS, *views])
     return Program(_run, (backend, commands), scratch_bytes)
 
 
@@ -75,12 +80,8 @@ def _run(planned: tuple[Backend, Any], stream: int, addresses: Sequence[int]) ->
 
 
 def _run_checked(planned: tuple[Any, ...], stream: int, addresses: Sequence[int]) -> None:
-    backend, commands, offsets_at, offsets, rows = planned
-
-    def run(alarm: int) -> None:
-        backend.run(commands, stream, [alarm, *addresses])
-
-    if backend.sets_alarm(run, stream) or not commands:
+    backend, commands, checkers, offsets_at, offsets, rows = planned
+    if not commands or backend.start_check(commands, checkers, stream, addresses)():
         check_offsets(_values(backend, addresses[offsets_at], offsets), rows)
 
 
@@ -101,7 +102,7 @@ class _Pass:
         if self.shape[0] and not self.x.shape[0]:
             raise ValueError("source must name rows of x, which has none")
 
-    def forward(self) -> list[Job]:
+    def forward(self) -> list[Segmented]:
         if not self.weighted_mean:
             return [self._result(self.views["out"], {}, self.request.empty)]
         add_weights, totals = self._totals()
@@ -181,7 +182,7 @@ class _Pass:
         columns = merge(sorted(axes, key=_folded_then_as_out), len(roles))
         operands = [Operand(r, v.array, v.dtype, v.phase, v.offset) for r, v in roles.items()]
         return Segmented(
-            (*operands, _ALARM) if sums else (*operands,),
+            (*operands, _VERDICTS) if sums else (*operands,),
             *(terms, columns, steps, self.shape[0], sums),
             fold=count([axis for axis in columns if not axis.strides[OUT]]),
             sources=self.x.shape[0],

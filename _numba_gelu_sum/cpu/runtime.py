@@ -66,10 +66,13 @@ class Cpu:
             elif self._parallel_for(_ZERO, tasks, _ONE, kernel, call):
                 raise RuntimeError("PyTorch's threads could not run the kernel")
 
-    def sets_alarm(self, run: Callable[[int], None], stream: int) -> bool:
-        alarm = ctypes.c_int32()
-        run(ctypes.addressof(alarm))
-        return bool(alarm.value)
+    def start_check(
+        self, commands: Sequence[Command], checkers: int, stream: int, addresses: Sequence[int]
+    ) -> Callable[[], bool]:
+        """The tasks share one verdict, and write it only if they find a fault."""
+        verdict = ctypes.c_int32()
+        self.run(commands, stream, [ctypes.addressof(verdict), *addresses])
+        return verdict.value.__bool__
 
     def read(self, address: int, length: int) -> bytes:
         return bytes((ctypes.c_char * length).from_address(address))

@@ -57,8 +57,8 @@ def _fill_empty(task: Any, call: Any) -> None:
             segment += 1
             end = read(offsets[0] + segment * offsets[1], offsets)
         short = (first == 0 and start != 0) or (segment == plan.sums and end != plan.rows)
-        if (short or not 0 <= start <= end <= plan.rows) and words_at(call)[plan.alarm]:
-            _int32_at(words_at(call)[plan.alarm])[0] = 1
+        if (short or not 0 <= start <= end <= plan.rows) and words_at(call)[plan.verdict]:
+            _int32_at(words_at(call)[plan.verdict])[0] = 1
         empty = segment - first - (end != start)
         if empty:
             target = words_at(call)[OUT] + first * plan.columns * size

@@ -17,8 +17,8 @@ _SMALL_TASK, _FEW_TASKS = 1 << 12, 32  # elements that are worth a task, up to s
 _LARGE_TASK, _MOST_TASKS = 1 << 17, 256  # more are costly, since one thread may join their seams
 _LEAST_ROWS = 8  # in a share
 _IN_LOOP = Role.X, Role.OUT, Role.WEIGHT, Role.BIAS, Role.INCOMING, Role.TOTAL, Role.CENTRE
-_NAMED = {"stored": Role.STORED, "divisor": Role.DIVISOR, "alarm": Role.ALARM, "order": Role.ORDER}
-_NAMED |= {"groups": Role.GROUPS, "source": Role.SOURCE, "target": Role.INDEX}
+_NAMED = {"stored": Role.STORED, "divisor": Role.DIVISOR, "verdict": Role.VERDICTS}
+_NAMED |= {"order": Role.ORDER, "groups": Role.GROUPS, "source": Role.SOURCE, "target": Role.INDEX}
 # How an operand's rows are found. Only `IN_ORDER` has them among the axes of its layout.
 BY_ORDER, BY_SOURCE, BY_SEGMENT, IN_ORDER = range(4)
 
@@ -31,7 +31,7 @@ class Arguments(NamedTuple):
     last: int  # and either the one that rounds stored terms, or `sums.fold`
     stored: int  # which operands these are, or -1
     divisor: int
-    alarm: int
+    verdict: int
     groups: int
     order: int
     source: int

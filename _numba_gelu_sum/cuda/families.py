@@ -4,6 +4,7 @@ from ..numerics.lowering import Function
 from .common import intrinsics
 from .elementwise import kernel as elementwise
 from .general import kernel as general
+from .grouping import kernel as grouping
 from .launches import Variant
 from .segments import each_row, seams, sums
 from .sweep import kernel as sweep
@@ -20,6 +21,7 @@ _BUILDERS = {
     "segments": sums.build,
     "seams": seams.build,
     "each row": each_row.build,
+    "grouping": grouping.build,
 }
 
 

@@ -92,3 +92,9 @@ class Tuning(NamedTuple):
     seam_threads: int = 256  # in a block of the second pass, which takes so many slots and seams
     seam_slots: int = 8
     block_seams: int = 32
+
+    # Grouping
+    grouping_warps: int = 32  # in a block. Each sorting block reads all edges, so more are quicker
+    grouping_bins: int = 256  # that shared memory has room for, at one count for each warp
+    grouping_set_up: int = 8192  # edges that take a sorting block as long as its own set-up does
+    grouping_reads: int = 40 << 20  # of edges by all those blocks, beyond which PyTorch is quicker

@@ -1,4 +1,4 @@
-"""A graph's indices, checked and sorted by PyTorch. Two operators keep that whole when traced."""
+"""A graph's indices, checked and sorted. Two operators keep that whole when it is traced."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from . import operators, tensors
-from .arguments import INDEX, MOST_ROWS, check_dense, checked_size, dtype_name
-from .tensors import exporting_to_onnx
+from . import indices, operators
+from .arguments import INDEX, check_dense, checked_size, dtype_name
+from .tensors import can_launch_directly, exporting_to_onnx
 from .unfused import in_range
 
 
@@ -57,7 +58,10 @@ torch.serialization.add_safe_globals([Grouping])  # the kernels are safe whateve
 def group(index: Any, size: Any) -> Grouping:
     check_index(index, "index")
     size = checked_size(size)
-    return grouped(within_range(index, size, None, 0)[0], size)
+    grouping, _, found_fault = start_grouping(index, size, None, 0)
+    if found_fault:
+        indices.finish_check(found_fault, index, size, None, 0)
+    return grouping
 
 
 def check_index(index: Any, argument: str) -> None:
@@ -69,61 +73,41 @@ def check_index(index: Any, argument: str) -> None:
         raise ValueError(f"{argument} must be 1-d, got shape {tuple(index.shape)}")
 
 
-def within_range(index: Tensor | None, size: int, source: Tensor | None, rows: int) -> Any:
-    """Copies of both as int32, once they are known to lie below `size` and `rows`."""
-    return (_looked_up if exporting_to_onnx() else check_indices)(index, size, source, rows)
+def start_grouping(
+    index: Tensor | None, size: int, source: Tensor | None, rows: int
+) -> tuple[Any, Any, Any]:
+    """The index's grouping, a copy of the source, and any check for `indices.finish_check`.
+
+    Both are checked together, so that a GPU is waited for once.
+    """
+    if _launches_directly([one for one in (index, source) if one is not None]):
+        copy, source, order, offsets, found_fault = indices.launch(
+            index, size, source, rows, True, index is not None
+        )
+        return Grouping(copy, order, offsets), source, found_fault
+    copy, source = (_looked_up if exporting_to_onnx() else check_indices)(index, size, source, rows)
+    return None if index is None else grouped(copy, size), source, None
 
 
 def grouped(index: Tensor, size: int) -> Grouping:
-    """Of an index that is `within_range`."""
+    """Of an index that has been checked."""
+    if _launches_directly([index]):
+        return Grouping(index, *indices.sort(index, size))
     return Grouping(index, *(_counted if exporting_to_onnx() else sort_edges)(index, size))
 
 
-def _checked(index: Tensor | None, size: int, source: Tensor | None, rows: int) -> Any:
-    limits = {"index": size, "source": rows}
-    given = {name: one for name, one in (("index", index), ("source", source)) if one is not None}
-    tensors.check_memory(given)
-    copies = _narrowed(index, size, source, rows)
-    extremes: list[Tensor] = []
-    for name, one in given.items():
-        if max(len(one), limits[name]) > MOST_ROWS:
-            raise ValueError(f"{name} must have at most {MOST_ROWS:,} edges and rows")
-        if one.is_cuda and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError(
-                f"{name} cannot be checked while a CUDA graph is captured: call group() beforehand"
-            )
-        extremes += one.aminmax() if len(one) else ()
-    found = torch.stack(extremes).tolist() if extremes else []  # the one wait
-    for (name, one), low, high in zip(given.items(), found[::2], found[1::2], strict=False):
-        if low < 0 or high >= limits[name]:
-            at = int(((one < 0) | (one >= limits[name])).nonzero()[0])
-            raise ValueError(
-                f"{name} must lie in range({limits[name]}), got {name}[{at}] = {int(one[at])}"
-            )
-    return copies
-
-
-def _narrowed(index: Any, size: int, source: Any, rows: int) -> tuple[Tensor, ...]:
-    """An operator cannot return None, so an absent one is empty."""
-    either = source if index is None else index
-    both = [either.new_empty(0) if one is None else one for one in (index, source)]
-    return both[0].to(torch.int32, copy=True), both[1].to(torch.int32, copy=True)
+def _launches_directly(given: list[Tensor]) -> bool:
+    return not is_dynamo_compiling() and indices.has_kernel(given[0]) and can_launch_directly(given)
 
 
 def _looked_up(index: Any, size: int, source: Any, rows: int) -> tuple[Tensor, ...]:
     """The check in operations that ONNX has."""
     index = None if index is None else in_range(index, size)
-    return _narrowed(index, size, None if source is None else in_range(source, rows), rows)
-
-
-def _sorted(index: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    in_order, order = index.sort(stable=True)
-    rows = torch.arange(size + 1, dtype=index.dtype, device=index.device)
-    return order.int(), torch.searchsorted(in_order, rows, out_int32=True)
+    return indices.narrowed(index, size, None if source is None else in_range(source, rows), rows)
 
 
 def _counted(index: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    """The same in operations that ONNX has."""
+    """The sort in operations that ONNX has."""
     rows, edges = index.long(), torch.arange(index.shape[0], device=index.device)
     counts = rows.new_zeros(size + 1).scatter_add(0, rows + 1, torch.ones_like(rows))
     return (rows * index.shape[0] + edges).argsort().int(), counts.cumsum(0).int()
@@ -131,11 +115,11 @@ def _counted(index: Tensor, size: int) -> tuple[Tensor, Tensor]:
 
 check_indices = operators.define_helper(
     "check_indices(Tensor? index, SymInt size, Tensor? source, SymInt rows) -> (Tensor, Tensor)",
-    _checked,
-    _narrowed,
+    indices.check,
+    indices.narrowed,
     _looked_up,
     torch.Tag.cudagraph_unsafe,
 )
 sort_edges = operators.define_helper(
-    "sort_edges(Tensor index, SymInt size) -> (Tensor, Tensor)", _sorted, _counted, _counted
+    "sort_edges(Tensor index, SymInt size) -> (Tensor, Tensor)", indices.sort, _counted, _counted
 )

@@ -7,6 +7,7 @@ import numpy as np
 from numba import cuda
 
 from ...core.operands import ITEMSIZE, PACKET, accumulator
+from ...core.program import INVALID, VALID
 from ...numerics.lowering import Function
 from ..launches import Variant
 from . import intrinsics
@@ -50,6 +51,46 @@ def writer(dtype: str, width: int, arithmetic: CudaArithmetic, streamed: bool = 
             store(address + k * PACKET, words, k * (registers // stores))
 
     return arithmetic.jit(write)
+
+
+@functools.cache
+def integer_reader(dtype: str, arithmetic: CudaArithmetic) -> Function:
+    """address -> the bits of the 32-bit or 64-bit element there."""
+    load, long = intrinsics.loader(dtype, 1, cached=True), ITEMSIZE[dtype] == 8
+
+    def read(address: Any) -> Any:
+        words = intrinsics.registers(2, np.int32)
+        load(address, words, 0)
+        return np.int64(np.uint32(words[0])) | words[1] << 32 if long else words[0]
+
+    return arithmetic.jit(read)
+
+
+@functools.cache
+def integer_writer(dtype: str, arithmetic: CudaArithmetic) -> Function:
+    """write(address, value), for an integer of up to 32 bits."""
+    store = intrinsics.storer(dtype, 1)
+
+    def write(address: Any, value: Any) -> None:
+        words = intrinsics.registers(1, np.int32)
+        words[0] = value
+        store(address, words, 0)
+
+    return arithmetic.jit(write)
+
+
+@functools.cache
+def reporter(arithmetic: CudaArithmetic) -> Function:
+    """report(verdicts, bad): a whole block of checkers tells the host if any thread met a fault."""
+    write = integer_writer("int8", arithmetic)
+
+    def report(verdicts: Any, bad: Any) -> None:
+        faults = cuda.syncthreads_count(np.int32(bad))
+        if cuda.threadIdx.x == cuda.threadIdx.y == 0:
+            write(verdicts + cuda.blockIdx.x, INVALID if faults else VALID)
+            cuda.threadfence_system()  # the host must see it before the kernel ends
+
+    return arithmetic.jit(report)
 
 
 @functools.cache

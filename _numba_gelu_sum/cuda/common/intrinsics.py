@@ -54,6 +54,10 @@ _UNARY = types.float32(types.float32)
 _BINARY = types.float32(types.float32, types.float32)
 # (a, b) -> the word that has a's high half and then b's low one.
 join_halves = _instruction("prmt.b32 $0, $1, $2, 0x5432;", types.int32(types.int32, types.int32))
+# (address, count) adds atomically. Integers give the same sum in any order.
+add_to_shared = _instruction(
+    "red.shared.add.s32 [$0], $1;", types.void(types.int32, types.int32), memory=True
+)
 
 
 class CudaArithmetic(Arithmetic):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import re
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +17,8 @@ from . import internals, toolkit
 from .parameters import parameter_types
 from .ptx_check import read_before_written
 
-_MOST_REGISTERS = 128  # for each thread, or a block of 512 would not fit
+_BLOCK_REGISTERS = 1 << 16
+_USUAL_MOST_THREADS = 512  # a family with larger blocks has them in every launch
 _EMPTY_KERNEL = ".version 7.0\n.target sm_50\n.address_size 64\n.visible .entry empty() { ret; }"
 PlainKernel = Callable[[], Any]  # defines `gelu_sum_kernel`, which imports Numba, and returns it
 
@@ -44,7 +46,7 @@ def cubin(launch: Launch, capability: tuple[int, int], plain: PlainKernel) -> tu
         target = architecture(capability)
         text = ptx(launch, target, plain)
         (name,) = re.findall(r"\.entry (\w+)", text)
-        return name.encode() + b"\0" + assemble(text, target)
+        return name.encode() + b"\0" + assemble(text, target, math.prod(launch.block))
 
     key = launch.variant, capability, toolkit.require()
     label = f"the GPU's {launch.variant.family} kernel for {launch.variant.source}"
@@ -93,12 +95,13 @@ def ptx(launch: Launch, capability: tuple[int, int], plain: PlainKernel) -> str:
     return str(text)
 
 
-def assemble(text: str, capability: tuple[int, int]) -> bytes:
+def assemble(text: str, capability: tuple[int, int], threads: int = 1) -> bytes:
+    most = _BLOCK_REGISTERS // max(threads, _USUAL_MOST_THREADS)
     target = "-arch=sm_{}{}".format(*capability)
     code, log = _link(text, [target, "-Xptxas=-v"])  # "-verbose" would also print, in CUDA 12.8
     # Only then, because ptxas takes any limit as leave to use more registers than it would.
-    if any(int(used) > _MOST_REGISTERS for used in re.findall(r"(\d+) registers", log)):
-        code, _ = _link(text, [target, f"-maxrregcount={_MOST_REGISTERS}"])
+    if any(int(used) > most for used in re.findall(r"(\d+) registers", log)):
+        code, _ = _link(text, [target, f"-maxrregcount={most}"])
     return code
 
 

@@ -96,6 +96,11 @@ def await_stream(stream: int) -> None:
     checked(driver.cuStreamSynchronize(stream))
 
 
+def is_idle(stream: int) -> bool:
+    returned = driver.cuStreamQuery(stream)
+    return returned[0] != driver.CUresult.CUDA_ERROR_NOT_READY and not checked(returned)
+
+
 def ignore_captures() -> None:
     """Let this thread wait for the GPU without upsetting a graph capture in another."""
     relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
@@ -111,10 +116,10 @@ def free(address: int, stream: int) -> None:
     checked(driver.cuMemFreeAsync(address, stream))
 
 
-def mapped_word() -> ctypes.c_int32:
-    """In the host's memory, where a kernel can write it. It is never freed."""
+def mapped_bytes(length: int) -> Any:
+    """In the host's memory, where a kernel can write them. They are never freed."""
     flags = driver.CU_MEMHOSTALLOC_PORTABLE | driver.CU_MEMHOSTALLOC_DEVICEMAP
-    return ctypes.c_int32.from_address(int(checked(driver.cuMemHostAlloc(4, flags))))
+    return (ctypes.c_char * length).from_address(int(checked(driver.cuMemHostAlloc(length, flags))))
 
 
 def read(address: int, length: int) -> bytes:

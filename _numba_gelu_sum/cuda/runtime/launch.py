@@ -5,13 +5,14 @@ of eager PyTorch. Here they are packed once, and a call adds only the addresses 
 """
 
 import ctypes
+import functools
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...core import process, symbolic
 from ...core.jobs import Job, Reduction, Segmented
-from ...core.program import Command, Sources
+from ...core.program import INVALID, MOST_CHECKERS, PENDING, Command, Sources
 from ..launches import Launch, Variant
 from ..planner import fuses, plan
 from ..tuning import Tuning
@@ -24,6 +25,7 @@ _HEADER = "IIIIIIIQQQQ"
 _HEADER_BYTES, _STREAM_SLOT = struct.calcsize(_HEADER), 4
 _MOST_PARAMETER_BYTES, _MOST_BLOCKS = 4096, (1 << 31) - 1  # the driver's limits
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0  # its CU_LAUNCH_PARAM_ keys
+_ALL_PENDING = bytes([PENDING] * MOST_CHECKERS)
 _idle_buffers: list[tuple[Any, ...]] = []  # a call takes one, so threads never share it
 
 
@@ -35,7 +37,7 @@ class Gpu:
         self.tuning = Tuning(self.device.multiprocessors)
         self._plain_kernel = plain_kernel
         self._kernels: dict[Variant, tuple[Any, Any, Any]] = {}
-        self._idle_alarms: list[ctypes.c_int32] = []
+        self._idle_verdicts: list[Any] = []
         # With no declared argument types, ctypes passes ready-made objects without converting.
         self._launch_kernel: Any = ctypes.CFUNCTYPE(ctypes.c_int)(driver.launch_address())
 
@@ -73,22 +75,37 @@ class Gpu:
                     driver.checked((self._launch_kernel(config, function, None, extra),))
         _idle_buffers.append(buffer)  # the driver has copied it
 
-    def sets_alarm(self, run: Callable[[int], None], stream: int) -> bool:
-        with self.device:
-            if driver.is_capturing(stream):
-                raise RuntimeError(
-                    "offsets cannot be checked while a CUDA graph is captured: pass check=False"
-                )
-            try:
-                alarm = self._idle_alarms.pop()
-            except IndexError:
-                alarm = driver.mapped_word()
-            alarm.value = 0
-            run(ctypes.addressof(alarm))
-            driver.await_stream(stream)
-        is_set = bool(alarm.value)
-        self._idle_alarms.append(alarm)
-        return is_set
+    def start_check(
+        self, commands: Sequence[Command], checkers: int, stream: int, addresses: Sequence[int]
+    ) -> Callable[[], bool]:
+        if stream:  # the default one cannot be captured
+            with self.device:
+                if driver.is_capturing(stream):
+                    raise RuntimeError(
+                        "offsets and indices cannot be checked while a CUDA graph is captured: "
+                        "for offsets pass check=False, and for indices call group() beforehand"
+                    )
+        try:
+            verdicts = self._idle_verdicts.pop()
+        except IndexError:
+            with self.device:
+                verdicts = driver.mapped_bytes(MOST_CHECKERS)
+        verdicts.raw = _ALL_PENDING
+        self.run(commands, stream, [ctypes.addressof(verdicts), *addresses])
+        return functools.partial(self._found_fault, verdicts, checkers, stream)
+
+    def _found_fault(self, verdicts: Any, checkers: int, stream: int) -> bool:
+        """Watching the verdicts costs less than an event, and needs no separate launch."""
+        is_idle = False
+        while PENDING in (found := verdicts[:checkers]):
+            assert not is_idle, "every checker gives a verdict"
+            with self.device:  # asking also reveals a crash, and lets other threads run
+                is_idle = driver.is_idle(stream)
+        self._idle_verdicts.append(verdicts)  # not if interrupted, since a kernel may yet write
+        if INVALID in found:
+            with self.device:  # the caller will raise, and free what the kernels are writing
+                driver.await_stream(stream)
+        return INVALID in found
 
     def read(self, address: int, length: int) -> bytes:
         with self.device:

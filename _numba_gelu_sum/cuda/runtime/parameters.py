@@ -17,7 +17,7 @@ class Parameters:
         self._bits = example.variant.index_bits
         self._room = (0,) * len(example.variant.accesses)
         groups = [at for at, value in enumerate(example.arguments) if isinstance(value, tuple)]
-        self._groups = groups[0], groups[-1] + 1
+        self._groups = (groups[0], groups[-1] + 1) if groups else (0, 0)
         addresses, arguments = map(_codes, parameter_types(example))
         padding = "0q" if {*arguments} & {*"qd"} else ""  # at the end of a C struct
         self.codes = addresses + arguments + padding  # of `values`, as `struct` writes them

@@ -5,7 +5,8 @@ slot, and together they *walk* some consecutive rows. The walks of a block make 
 a *seam* lies between two shares.
 
     sums       adds up the runs of rows within each share, and fills in the empty ones
+    check      the part of that kernel which looks for bad offsets
     seams      the second pass, which adds up the pieces of those that cross a seam
     each_row   a gradient that has a row for each edge
-    batches    how the first and the last find and load their operands' rows
+    batches    how `sums` and `each_row` find and load their operands' rows
 """

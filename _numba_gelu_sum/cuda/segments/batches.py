@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from ...core.operands import ITEMSIZE, Role
 from ...core.segments import THROUGH
 from ...numerics.lowering import Function
-from ..common import intrinsics
+from ..common import blocks, intrinsics
 from ..common.intrinsics import FIRST_STRIDE, CudaArithmetic
 from ..common.operands import Operands
 from ..common.reader import Load
@@ -149,7 +149,7 @@ class Batches:
         """Whatever an index holds is forced within its limit."""
         index, at = intrinsics.integer(self._variant.index_bits), self._at[role]
         address = self.address(self._roles.index(role), row)
-        read = parts.integer_reader("int32", self._arithmetic)
+        read = blocks.integer_reader("int32", self._arithmetic)
 
         def stage(d: Any, batch: Any) -> None:
             value = index(read(address(batch, d)))

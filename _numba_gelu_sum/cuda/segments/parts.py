@@ -1,6 +1,5 @@
 """Device functions that the segment kernels share."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -16,19 +15,6 @@ from ..common.operands import Operands
 from ..launches import Variant
 
 
-@functools.cache
-def integer_reader(dtype: str, arithmetic: CudaArithmetic) -> Function:
-    """address -> the bits of the 32-bit or 64-bit element there."""
-    load, long = intrinsics.loader(dtype, 1, cached=True), ITEMSIZE[dtype] == 8
-
-    def read(address: Any) -> Any:
-        words = intrinsics.registers(2, np.int32)
-        load(address, words, 0)
-        return np.int64(np.uint32(words[0])) | words[1] << 32 if long else words[0]
-
-    return arithmetic.jit(read)
-
-
 class Offsets:
     """`numerics.offsets` for an operand, whose first argument is table(addresses, plan).
 
@@ -41,7 +27,7 @@ class Offsets:
         jit, index = arithmetic.jit, intrinsics.integer(variant.index_bits)
         if variant.has(role):
             k, groups = variant.position(role), role == Role.GROUPS
-            read = integer_reader(variant.accesses[k].dtype, arithmetic)
+            read = blocks.integer_reader(variant.accesses[k].dtype, arithmetic)
 
             def table(addresses: Any, plan: Any) -> Any:
                 entries = index((plan.sums if groups else plan.segments) + 1)
@@ -114,7 +100,7 @@ def result_writer(variant: Variant, arithmetic: CudaArithmetic) -> Function:
 def _divider(variant: Variant, arithmetic: CudaArithmetic) -> Function:
     """By the totals of the weights, which `plan.totals` finds from a position in the result."""
     dtype, k, width = accumulator(arithmetic.dtype), variant.position(Role.DIVISOR), variant.width
-    read, decode = integer_reader(dtype, arithmetic), arithmetic.decoder(dtype)
+    read, decode = blocks.integer_reader(dtype, arithmetic), arithmetic.decoder(dtype)
     index = intrinsics.integer(variant.index_bits)
 
     @arithmetic.jit

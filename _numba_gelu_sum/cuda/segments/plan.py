@@ -39,7 +39,8 @@ class Sums(NamedTuple):
     steps: Axes  # the rows
     cells: Axes  # lead from a cell of the result to its row
     totals: Axes  # and from an element to its divisor
-    walking_blocks: Index  # the others fill
+    checkers: Index  # the blocks before those that walk
+    first_filler: Index  # the block after them
     all_cells: Index
     rows: Index
     sums: Index
@@ -129,17 +130,18 @@ def _sums(job: Segmented, tuning: Tuning) -> tuple[Launch, ...]:
     )
     row_cells = count(job.columns) // cell_width(width, job.operands[OUT].dtype)
     cells, totals = (Axis(row_cells, (0,)), Axis(job.sums, (1,))), _totals(job)
-    walking = grid.shares * grid.chunks
+    first_filler = job.checkers + grid.shares * grid.chunks
     first = Launch(
         _variant(job, "segments", shape, scratch, tuning),
         job.operands + scratch,
-        (walking + ceil_div(count(cells), threads * FILLS), 1),
+        (first_filler + ceil_div(count(cells), threads * FILLS), 1),
         (grid.across, grid.walkers),
         2 * MOST_THREADS * width * ITEMSIZE[sums],
         Sums(
             *(job.steps[OUT], seam_bytes(job) // 2, empty_bits(job)),
             *(grid.blocks(), shape.slots, shape.rows, cells, totals),
-            *(walking, count(cells), job.rows, job.sums, job.sources, job.segments, grid.slots),
+            *(job.checkers, first_filler, count(cells)),
+            *(job.rows, job.sums, job.sources, job.segments, grid.slots),
             *(grid.long_shares, grid.walk, grid.walk * grid.walkers),
             *(job.mean, job.spread),
             job.empty,

@@ -25,7 +25,7 @@ from .plan import RECORD_BYTES
 def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
     real, index, locate = arithmetic.real, intrinsics.integer(variant.index_bits), intrinsics.locate
     width, depth, jit, carry = variant.width, variant.depth, arithmetic.jit, arithmetic.carry()
-    read, slot_bytes = parts.integer_reader("int64", arithmetic), width * ITEMSIZE[variant.source]
+    read, slot_bytes = blocks.integer_reader("int64", arithmetic), width * ITEMSIZE[variant.source]
     operands = at_addresses(variant.accesses[: X + 1], width, variant.terms, arithmetic)
     load, batch_words = operands.load_rest, depth * operands.words
     add_all = parts.adder(operands, width, arithmetic)

@@ -4,7 +4,8 @@ A walker writes the result of each segment that lies within its walk. Of one tha
 leaves its piece in shared memory, for the walker where the segment began. A piece that crosses a
 seam goes to the scratch, which holds for each seam a record and the sums on either side.
 
-The last blocks of the grid walk nothing, but `fill`.
+The first blocks of the grid walk nothing, but `check`, so that the host can soon go on. The last
+ones `fill`.
 """
 
 from typing import Any
@@ -19,6 +20,7 @@ from ..common.intrinsics import CudaArithmetic
 from ..launches import Variant
 from . import parts
 from .batches import Batch, Batches
+from .check import checker
 from .fill import filler
 from .plan import MOST_THREADS, RECORD_BYTES, TAPER
 
@@ -35,6 +37,7 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
     start, look_up, load, use = batches.start, batches.look_up, batches.load, batches.use
     batch_words, found_length = batches.words, batches.found_length
     write_result, fill = parts.result_writer(variant, arithmetic), filler(variant, arithmetic)
+    check = checker(variant, arithmetic)
     write_sums = blocks.writer(sums_dtype, width, arithmetic)
     store_two, shared_memory = intrinsics.storer("float64", 2), intrinsics.shared_memory()
     read_shared, write_shared = blocks.shared_sums(arithmetic)
@@ -157,10 +160,13 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
                 sums[j], rest[j] = carry(sums[j], rest[j] + read_shared(piece_at(walker, j)))
 
     def gelu_segment_sum(addresses: Any, plan: Any) -> None:
-        if cuda.blockIdx.x >= plan.walking_blocks:
+        if cuda.blockIdx.x < plan.checkers:
+            check(addresses, plan)
+            return
+        if cuda.blockIdx.x >= plan.first_filler:
             fill(addresses, plan)
             return
-        share, slot = locate(index(cuda.blockIdx.x), plan.blocks)
+        share, slot = locate(index(cuda.blockIdx.x - plan.checkers), plan.blocks)
         share, slot = index(share), index(slot + cuda.threadIdx.x)
         walk_rows = index(plan.short_walk * (TAPER if share < plan.long_shares else 1))
         first = index(start_of(share, plan) + cuda.threadIdx.y * walk_rows)
