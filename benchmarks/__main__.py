@@ -193,7 +193,8 @@ def main() -> None:
         "--groups",
         nargs="+",
         help="small routes examples forward training weighted segments medium forms awkward random "
-        "scaling start loops graphs rescale convnext; and waits, which is not run otherwise",
+        "scaling start loops check graphs rescale convnext; "
+        "and waits, which is not run otherwise",
     )
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     parser.add_argument(
@@ -242,6 +243,10 @@ def main() -> None:
             for row in loops.measure(device, options.seed):
                 report["cases"].append(row | {"threads": thread_counts[-1]})
                 print(loops.summary(row), flush=True)
+        if device == "cuda" and wanted("check"):
+            for row in segments.measure_check(device):
+                report["cases"].append(row)
+                print(row, flush=True)
         if device == "cuda" and with_compile and wanted("examples"):
             for dtype, name in itertools.product(("bfloat16", "float32"), examples.NAMES):
                 report["cases"].append(examples.run(name, dtype))

@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 
 FOLDER = Path(__file__).parent.parent / "examples"
-NAMES = ("masked_mean", "neighbour_sum", "message_passing", "conv_pool")
+NAMES = ("masked_mean", "neighbour_sum", "large_graph", "conv_pool")
 _LINE = re.compile(r"  (\S+) +time +([\d.]+) ms +peak memory +([\d.]+) MiB")
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from _numba_gelu_sum import reference
 from numba_gelu_sum import gelu_scatter_sum, group
@@ -53,8 +53,6 @@ def measure(device: str, with_compile: bool) -> Iterator[dict[str, Any]]:
     for case, dtype in itertools.product(cases(device), dtypes):
         for backward in (False, True) if case.weights == "none" else (True,):
             yield run_case(case, dtype, backward, device, with_compile and device == "cuda")
-    if device == "cuda":
-        yield molecules(device)
 
 
 def _index_add(edge_index: Tensor, dtype: torch.dtype, x: Tensor, e: Tensor, *w: Tensor) -> Tensor:
@@ -125,44 +123,6 @@ def _check(calls: dict[str, Any], edge_index: Tensor, inputs: list[Tensor]) -> N
         exact = x.itemsize > 2 or name == "plain indices"
         if not all(map(agrees, call()[: None if exact else name == "compile wide"], ours)):
             raise ArithmeticError(f"{name} disagrees with us")
-
-
-def molecules(device: str, width: int = 300, rounds: int = 41) -> dict[str, Any]:
-    """Training five GINE layers on 128 small molecules, as OGB's example does, but with GELU.
-
-    Every step groups its edges. Only those of "repeated sizes" have lengths that were seen before.
-    """
-    atom, bond = nn.Embedding(32, width), nn.ModuleList(nn.Embedding(8, width) for _ in range(5))
-    updates = nn.ModuleList(
-        nn.Sequential(
-            *(nn.Linear(width, 2 * width), nn.BatchNorm1d(2 * width), nn.GELU()),
-            *(nn.Linear(2 * width, width), nn.BatchNorm1d(width), nn.GELU()),
-        )
-        for _ in bond
-    )
-    optimiser = torch.optim.Adam(nn.ModuleList([atom, bond, updates]).to(device).parameters())
-    atoms, bonds = (torch.randint(kinds, (7000,), device=device) for kinds in (32, 8))
-    bonded, steps = torch.arange(len(bonds), device=device) * 6 // 13, itertools.count()
-    # Atoms have two or three bonds, each to another of the same molecule of 25.
-    all_ends = torch.stack([bonded, bonded // 25 * 25 + torch.randint_like(bonded, 25)])
-
-    def step(fused: bool, seen: int) -> None:
-        nodes, edges = 3200 + seen % 61, 6900 - seen // 61
-        edge_index = all_ends[:, :edges]
-        x, ends = atom(atoms[:nodes]), [group(one, nodes) for one in edge_index] if fused else None
-        for embed, update in zip(bond, updates, strict=True):
-            e = embed(bonds[:edges])
-            x = update(x + (_fused(ends, x, e) if fused else _index_add(edge_index, x.dtype, x, e)))
-        optimiser.zero_grad()
-        x.square().mean().backward()
-        optimiser.step()
-
-    calls = {
-        "ours": lambda: step(True, next(steps)),
-        "repeated sizes": lambda: step(True, 0),
-        "eager": lambda: step(False, next(steps)),
-    }
-    return {"group": "molecules", "results": timing.measure(calls, device, rounds, False)}
 
 
 def summary(row: dict[str, Any]) -> str:

@@ -2,9 +2,11 @@
 
 The steps run in bursts. Eager runs a burst once untimed, so that the allocator and cuDNN know its
 sizes. Then we run it, on `new` sizes, and eager does. Last we run a burst whose sizes are
-`repeated`: fresh tensors, in the last few of those sizes.
+`repeated`: fresh tensors, in the last few of those sizes. Where eager adds with atomics, it
+also runs as `deterministic`, which repeats its bits as we do.
 """
 
+import collections
 import copy
 import functools
 import importlib.util
@@ -18,9 +20,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from numba_gelu_sum import fuse_grn, gelu_mean, gelu_sum
+from numba_gelu_sum import fuse_grn, gelu_mean, gelu_segment_sum, gelu_sum
 
-from . import convnext, timing
+from . import convnext, mini_batches, timing
 from .cases import agrees
 
 Inputs = tuple[Tensor, ...]
@@ -35,6 +37,7 @@ class Loop(NamedTuple):
     eager: Callable[..., Any]
     bursts: int = 20
     burst: int = 128
+    has_atomics: bool = False
 
 
 def measure(device: str, seed: int) -> Iterator[dict[str, Any]]:
@@ -76,6 +79,7 @@ def _loops(device: str) -> Iterator[Loop]:
 
     yield dense("small sum of", range(2, 50), range(5, 120), 4)
     yield dense("sum of", range(2, 49), range(5, 401), 96)
+    yield from _mini_batches(device)
     if device == "cpu":
         yield padded(range(2, 50), range(5, 120), 64, torch.float32)
         return
@@ -89,19 +93,44 @@ def _loops(device: str) -> Iterator[Loop]:
         yield Loop(name, sides, lambda *sides, image=image: (image(*sides),), fused, plain, 24, 1)
 
 
+def _mini_batches(device: str) -> Iterator[Loop]:
+    on_gpu = device == "cuda"
+    yield Loop(
+        "20..200 packed segments, 192 wide",
+        (range(20, 201), range(1000)),
+        functools.partial(mini_batches.packed, width=192),
+        lambda x, offsets, index: gelu_segment_sum(x, offsets),
+        mini_batches.segment_sum,
+        burst=64 if on_gpu else 16,
+        has_atomics=on_gpu,
+    )
+    graphs = [("3,000 atoms, 4 layers", mini_batches.molecules, range(2600, 3400), 4, 160, 16)]
+    if on_gpu:
+        nodes = range(17_000, 23_000)
+        graphs.append(("20,000 sampled nodes, 3 layers", mini_batches.sampled, nodes, 3, 128, 8))
+    for name, draw, nodes, layers, width, burst in graphs:
+        plain = mini_batches.Layers(layers, width).to(device)
+        for way in ("plain indices", "grouped"):
+            fused, inputs = copy.deepcopy(plain), functools.partial(draw, width=width)
+            fused.way, ranges = way, (nodes, range(100))
+            yield Loop(
+                f"{name}, {way}", ranges, inputs, fused, plain, 20, burst if on_gpu else 1, on_gpu
+            )
+
+
 def _shape(batches: range, lengths: range, width: int) -> str:
     return f"({batches[0]}..{batches[-1]}, {lengths[0]}..{lengths[-1]}, {width})"
 
 
 def _run(loop: Loop, sizes: Sequence[Any], device: str, backward: bool) -> dict[str, Any]:
     ours, eager = (_step(function, backward) for function in (loop.ours, loop.eager))
-    times: dict[str, list[float]] = {"new": [], "repeated": [], "eager": []}
+    times: dict[str, list[float]] = collections.defaultdict(list)
 
     def prepared(each: Sequence[Any]) -> list[Inputs]:
         with torch.device(device):
             burst = [loop.inputs(*one) for one in each]
         for x, *_ in burst:
-            x.requires_grad_(backward and not isinstance(loop.ours, nn.Module))
+            x.requires_grad_(backward and x.dim() < 4)  # an image is data
         _time(eager, burst)
         return burst
 
@@ -110,6 +139,9 @@ def _run(loop: Loop, sizes: Sequence[Any], device: str, backward: bool) -> dict[
             burst = prepared(new := sizes[start : start + loop.burst])
             times["new"].append(_time(ours, burst))
             times["eager"].append(_time(eager, burst))
+            if loop.has_atomics:
+                with timing.deterministic():
+                    times["deterministic"].append(min(_time(eager, burst) for _ in range(2)))
             burst = prepared([*itertools.islice(itertools.cycle(new[-_FEW:]), len(new))])
             times["repeated"].append(_time(ours, burst))
             if not agrees(ours(*burst[0]), eager(*burst[0])):
@@ -127,13 +159,13 @@ def _step(function: Callable[..., Any], backward: bool) -> Callable[..., Tensor]
 
     def train(x: Tensor, *others: Tensor) -> Tensor:
         y = forward(x, *others)
-        # A model ends in a normalisation, which passes no gradient along its own output.
-        return torch.autograd.grad(
-            y, parameters or x, y.detach().cos() if parameters else y.detach()
-        )[0]
+        if not parameters:
+            return torch.autograd.grad(y, x, y.detach())[0]
+        # A model may end in a normalisation, which passes no gradient along its own output.
+        return torch.autograd.grad(y, parameters + [x] * x.requires_grad, y.detach().cos())[0]
 
-    def of_model(x: Tensor) -> Tensor:
-        output = function(x)
+    def of_model(*inputs: Tensor) -> Tensor:
+        output = function(*inputs)
         return getattr(output, "pooler_output", output)
 
     forward: Callable[..., Tensor] = of_model if parameters else function

@@ -61,15 +61,14 @@ def small_headline(gpu: Row) -> str:
     )
 
 
-def segments(gpu: Row) -> str:
-    rows = select(gpu, "segments", all_peers=True, backward=False, dtype="float32")
-    ours, checked, compiled = (
-        statistics.geometric_mean([figure(row, name, "wall") for row in rows])
-        for name in ("ours", "checked", "compile")
+def check(gpu: Row) -> str:
+    forward, training = (
+        spread([1 / gain for gain in gains(rows, "unchecked", "wall", of="checked")], max)
+        for rows in (select(gpu, "check", backward=backward) for backward in (False, True))
     )
     return (
-        f"Segment sums of 512 MiB in float32 take {ours:.0f} µs with `check=False` and "
-        f"{checked:.0f} with the default check,\nagainst {compiled:,.0f} compiled.\n"
+        f"\nWith the default check, segment sums of 512 MiB take {forward} times as long as "
+        f"without it, and {training} in training.\n"
     )
 
 
@@ -139,17 +138,11 @@ def graphs(gpu: Row) -> str:
         line("Forward, plain indices", False, False, plain=True),
         line("Training, plain indices", False, True, plain=True),
     ]
-    (step,) = select(gpu, "molecules")
-    ours, repeated, eager = (
-        figure(step, name, "wall") / 1e3 for name in ("ours", "repeated sizes", "eager")
-    )
     more = max(
         figure(r, "ours", "MiB") - figure(r, "compile", "MiB") for r in select(gpu, "graphs")
     )
     return table(["Over compile", "float32", "bfloat16"], lines) + (
-        f"\nOur peak memory was at most {more:.0f} MiB above the peer's."
-        f"\nA five-layer step on 128 small molecules takes {ours:.1f} ms against eager's "
-        f"{eager:.1f}, or {repeated:.1f} if its sizes repeat.\n"
+        f"\nOur peak memory was at most {more:.0f} MiB above the peer's.\n"
     )
 
 
@@ -174,8 +167,8 @@ def loops(gpu: Row, cpu: Row) -> str:
     def line(run: Row, name: str) -> list[str]:
         rows = select(run, "loops", name=name)
         shares = (
-            " / ".join(f"{1 / gain:.2f}" for gain in gains(rows, "eager", "wall", of=sizes))
-            for sizes in ("new", "repeated")
+            " / ".join(f"{gain:.2f}" for gain in gains(rows, sizes, "wall", of="eager"))
+            for sizes in ("new", "repeated", "deterministic")
         )
         eager = " / ".join(f"{figure(row, 'eager', 'wall'):,.0f}" for row in rows)
         return [f"{'GPU' if run is gpu else 'CPU'}: {name}", *shares, eager]
@@ -183,7 +176,8 @@ def loops(gpu: Row, cpu: Row) -> str:
     lines = (
         line(run, row["name"]) for run in (gpu, cpu) for row in select(run, "loops", backward=False)
     )
-    return table(["Forward / training", "new sizes", "repeated sizes", "eager, µs"], lines)
+    header = "Forward / training", "new sizes", "repeated sizes", "deterministic eager", "eager, µs"
+    return table(header, lines)
 
 
 def on_the_cpu(cpu: Row, host: Row) -> str:
@@ -234,10 +228,10 @@ def rendered(page: str) -> str:
     runs = {name: stored.run(name) for name in ("gpu", "cpu", "gpu_host", "cpu_host")}
     gpu, cpu, gpu_host, cpu_host = runs.values()
     blocks = {
-        "headline": f"{headline(gpu)}\n{segments(gpu)}\n{small_headline(gpu_host)}",
+        "headline": f"{headline(gpu)}\n{small_headline(gpu_host)}",
         "machines": machines(runs),
         "steps": steps(gpu),
-        "large": large(gpu) + segments(gpu),
+        "large": large(gpu) + check(gpu_host),
         "graphs": graphs(gpu),
         "loops": loops(gpu_host, cpu_host),
         "small": small(gpu_host),

@@ -57,6 +57,20 @@ def measure(device: str, copy_rate: float, with_compile: bool) -> Iterator[dict[
         yield run_case(case, dtype, backward, device, copy_rate, with_compile)
 
 
+def measure_check(device: str, elements: int = 1 << 27) -> Iterator[dict[str, Any]]:
+    """The default check makes the host wait, so only the wall clock can time it."""
+    for case, backward in itertools.product(cases(elements)[:3], (False, True)):
+        lengths = case.draw_lengths(elements // case.width).to(device)
+        offsets, incoming = F.pad(lengths.cumsum(0), (1, 0)), torch.randn(len(lengths), case.width)
+        x = torch.randn(int(offsets[-1]), case.width, device=device, requires_grad=backward)
+        calls = {}
+        for name, check in (("checked", True), ("unchecked", False)):
+            function = functools.partial(gelu_segment_sum, offsets=offsets, check=check)
+            calls[name] = functools.partial(step, function, x, incoming.to(device), backward)
+        results = timing.measure(calls, device, 15, device_time=False)
+        yield {"group": "check", "lengths": case.lengths, "backward": backward, "results": results}
+
+
 def run_case(
     case: Segments, dtype: str, backward: bool, device: str, copy_rate: float, with_compile: bool
 ) -> dict[str, Any]:
@@ -83,10 +97,7 @@ def run_case(
 
     calls = {n: functools.partial(step, f, x, incoming, backward) for n, f in functions.items()}
     _check(calls, x, offsets, incoming if backward else None)
-    checked = functools.partial(step, lambda x: gelu_segment_sum(x, offsets), x, incoming, backward)
     times = timing.measure(calls, device)
-    # The default check makes the host wait, so only the wall clock can time it.
-    times |= timing.measure({"checked": checked}, device, device_time=False)
     least_bytes = (x.nbytes + incoming.nbytes) * (1 + backward) + x.nbytes * backward
     return {
         "group": "segments",

@@ -33,7 +33,7 @@ def gains(rows: Iterable[Row], peer: str, unit: str = "device", of: str = "ours"
 def headline(gpu: Row) -> dict[str, dict[str, tuple[float, float]]]:
     """For each job and contender, the milliseconds and the peak MiB."""
     (net,) = select(gpu, "convnext", library="timm", batch=128)
-    (layer,) = select(gpu, "examples", name="message_passing", dtype="float32")
+    (layer,) = select(gpu, "examples", name="large_graph", dtype="float32")
     (call,) = select(gpu, "forward", shape=[64, 1024, 4096], dtype="bfloat16")
     names = {"eager": "eager", "compile": "torch.compile", "ours": "numba_gelu_sum", "both": "both"}
     result_bytes = call["x_bytes"] / call["shape"][0]

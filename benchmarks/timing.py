@@ -1,12 +1,13 @@
 """Clocks. Contenders take turns, so drift in the machine touches them alike."""
 
+import contextlib
 import ctypes
 import itertools
 import platform
 import statistics
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -64,6 +65,19 @@ def as_graph(call: Call) -> Call:
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=side):
         call()
     return graph.replay
+
+
+@contextlib.contextmanager
+def deterministic() -> Iterator[None]:
+    """PyTorch's deterministic algorithms, without the filling of new tensors that they add."""
+    options: Any = torch.utils.deterministic
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    options.fill_uninitialized_memory = False
+    try:
+        yield
+    finally:
+        options.fill_uninitialized_memory = True
+        torch.use_deterministic_algorithms(False)
 
 
 def keep_freed_memory() -> bool:

@@ -19,7 +19,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from numba_gelu_sum import gelu_mean, gelu_segment_sum, gelu_sum
+from numba_gelu_sum import gelu_mean, gelu_scatter_sum, gelu_segment_sum, gelu_sum
+
+from . import mini_batches
 
 _CACHES = "NUMBA_GELU_SUM_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"
 _PAUSE = 0.3  # seconds that a user notices
@@ -46,6 +48,15 @@ def _packed_batch(rng: random.Random) -> Arguments:
     lengths = torch.randint(1, longest + 1, (32,))
     index, offsets = torch.repeat_interleave(lengths), F.pad(lengths.cumsum(0), (1, 0))
     return torch.randn(len(index), 768, dtype=torch.bfloat16).requires_grad_(), offsets, index
+
+
+def _molecules(rng: random.Random) -> Arguments:
+    x, _, source, target = mini_batches.molecules(rng.randint(2600, 3400), rng.randrange(100), 160)
+    return x.requires_grad_(), torch.randn(len(source), 160, requires_grad=True), source, target
+
+
+def _messages(x: Tensor, e: Tensor, source: Tensor, target: Tensor) -> Tensor:
+    return torch.zeros_like(x).index_add_(0, target, F.gelu(x.index_select(0, source) + e))
 
 
 def _any_call(rng: random.Random, longest: int, most_elements: int) -> Arguments:
@@ -87,6 +98,13 @@ SCENARIOS = {
         _packed_batch,
         lambda x, offsets, index: gelu_segment_sum(x, offsets),
         _segment_sum,
+        has_peer=True,
+    ),
+    "200 training steps with molecules": Scenario(
+        200,
+        _molecules,
+        lambda x, e, source, target: gelu_scatter_sum(x, target, len(x), source=source, bias=e),
+        _messages,
         has_peer=True,
     ),
     "25 tiny calls": Scenario(25, lambda rng: _any_call(rng, 40, 10**7), _our_sum, _sum, False),

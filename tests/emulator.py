@@ -207,7 +207,7 @@ def _standing_in():
     modules = [m for name, m in sys.modules.items() if name.startswith(f"{families.__package__}.")]
     with contextlib.ExitStack() as patches:
         for module in modules:
-            if hasattr(module, "intrinsics"):
+            if hasattr(module, "intrinsics") or hasattr(module, "CudaArithmetic"):
                 stand_ins = {"cuda": _Cuda(), "intrinsics": _INTRINSICS}
                 patches.enter_context(mock.patch.multiple(module, create=True, **stand_ins))
         yield

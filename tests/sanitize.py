@@ -8,7 +8,9 @@ import itertools
 import sys
 
 import graph_cases
+import pytest
 import rescale_cases
+import test_grouping
 import torch
 from cases import (
     AWKWARD,
@@ -27,7 +29,7 @@ from cases import (
 )
 from segment_cases import LENGTHS, assert_right_with_gradient, offsets_of, wild_offsets
 
-from numba_gelu_sum import gelu_mean, gelu_segment_sum, gelu_sum
+from numba_gelu_sum import gelu_mean, gelu_scatter_sum, gelu_segment_sum, gelu_sum
 
 
 def dense(case, dtype, large, **changes):
@@ -94,7 +96,21 @@ def weighted_segments(kind, columns, dtype, mean):
     graph_cases.outcomes(lambda given: graph_cases.call(given, mean=mean, check=False), given)
 
 
+def groupings(kind):
+    for edges, size in ((0, 3), (1, 1), (1500, 255), (9000, 600)):
+        test_grouping.assert_grouped(test_grouping.INDICES[kind](edges, size).cuda(), size)
+
+
+def wild_indices(integer):
+    x, ends = torch.randn(700, 8, device="cuda"), torch.randint(-200, 900, (2, 3000)).to(integer)
+    ends[:, 5], ends[:, 9] = torch.iinfo(integer).min, torch.iinfo(integer).max
+    with pytest.raises(ValueError, match="range"):
+        gelu_scatter_sum(x, ends[0].cuda(), 700, source=ends[1].cuda())
+
+
 def checks():
+    yield from (functools.partial(groupings, kind) for kind in test_grouping.INDICES)
+    yield from (functools.partial(wild_indices, one) for one in (torch.int32, torch.int64))
     rows = itertools.cycle([((4, 24), torch.bfloat16, False), ((3, 5), torch.float32, True)])
     for kind in graph_cases.OPERANDS:
         yield functools.partial(scatters, kind, *next(rows))

@@ -4,6 +4,7 @@ import itertools
 from unittest.mock import Mock
 
 import pytest
+import torch
 
 import numba_gelu_sum
 from _numba_gelu_sum.core import notices
@@ -43,7 +44,7 @@ def test_the_benchmarks_of_routes_and_weights(device, monkeypatch):
 @pytest.mark.parametrize("backward", [False, True])
 def test_the_benchmark_of_segments(device, backward, monkeypatch):
     arguments = segments.Segments("20 to 40", 8, 4000), "float32", backward, device, 1e9, False
-    assert set(segments.run_case(*arguments)["results"]) == {"ours", "checked", "eager"}
+    assert set(segments.run_case(*arguments)["results"]) == {"ours", "eager"}
     monkeypatch.setattr(segments, "gelu_segment_sum", numba_gelu_sum.gelu_segment_mean)
     with pytest.raises(ArithmeticError):
         segments.run_case(*arguments)
@@ -59,10 +60,22 @@ def test_the_benchmark_of_loops(device, monkeypatch):
         [*loops.measure(device, 0)]
 
 
+def test_the_benchmarks_of_mini_batches_and_of_the_check(device, monkeypatch):
+    each = [
+        loop._replace(bursts=1, burst=1, has_atomics=True) for loop in loops._mini_batches(device)
+    ]
+    monkeypatch.setattr(loops, "_loops", lambda device: each[:3])
+    assert [len(row["results"]) for row in loops.measure(device, 0)] == [4] * 6
+    assert not torch.are_deterministic_algorithms_enabled()
+    assert next(segments.measure_check(device, 1 << 14))["results"]["checked"]["wall"] > 0
+    monkeypatch.setattr(loops.mini_batches, "gelu_scatter_sum", numba_gelu_sum.gelu_scatter_mean)
+    with pytest.raises(ArithmeticError):
+        [*loops.measure(device, 0)]
+
+
 def test_the_benchmark_of_graphs(device, monkeypatch):
     arguments = graphs.Graph("power law", 16, 600, "edge and head"), "float32", True, device, False
     assert set(graphs.run_case(*arguments)["results"]) == {"ours", "plain indices", "eager"}
-    assert graphs.molecules(device, 16, 1)["results"]["ours"]["wall"] > 0
     monkeypatch.setattr(graphs, "gelu_scatter_sum", numba_gelu_sum.gelu_scatter_mean)
     with pytest.raises(ArithmeticError):
         graphs.run_case(*arguments)

@@ -1,3 +1,7 @@
+import re
+import runpy
+import sys
+
 import pytest
 
 from benchmarks import examples, timing
@@ -15,6 +19,15 @@ def test_an_example_checks_itself_and_reports(device, name, monkeypatch):
     results = examples.figures(printed)
     assert len(results) == (2 if device == "cpu" else 4)
     assert all(step["ms"] > 0 and step["MiB"] > 0 for step in results.values())
+
+
+def test_the_mini_batch_example_trains_as_the_plain_model_does(device, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["", "--device", device, "--batch", "16", "--steps", "8"])
+    runpy.run_path(str(examples.FOLDER / "message_passing.py"), run_name="__main__")
+    first, last = re.search(
+        r"plain model's: ([\d.]+) to ([\d.]+)\.", capsys.readouterr().out
+    ).groups()
+    assert float(last) < float(first)
 
 
 def test_convnext_v2_checks_itself_and_reports(device, python):

@@ -263,21 +263,19 @@ def test_pytorch_geometrics_scatter_gives_the_same(device, reduction):
 
 
 @pytest.fixture
-def docs_layer():
+def recipe():
     pytest.importorskip("torch_geometric", reason="needs PyTorch Geometric")
     page, names = (Path(__file__).parent.parent / "docs" / "api.md").read_text("utf-8"), {}
     (code,) = [one for one in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "GINE" in one]
-    exec(code, names)
-    return names["GeluGINEConv"]
+    exec(f"import torch\nfrom torch import nn\n{code}", names)
+    return names
 
 
 @pytest.mark.parametrize(
     "options", [{}, {"aggr": "mean"}, {"aggr": "max"}, {"flow": "target_to_source"}], ids=str
 )
 @pytest.mark.parametrize("edge_dim", [4, None])
-def test_the_docs_layer_is_pytorch_geometrics_message_passing(
-    device, docs_layer, options, edge_dim
-):
+def test_the_docs_layer_is_pytorch_geometrics_message_passing(device, recipe, options, edge_dim):
     from torch_geometric.explain.algorithm.utils import set_masks
     from torch_geometric.nn import GINEConv
 
@@ -296,7 +294,7 @@ def test_the_docs_layer_is_pytorch_geometrics_message_passing(
 
     plain, fused = (
         kind(torch.nn.Linear(16, 16), 0.1, True, edge_dim, **options).double().to(device)
-        for kind in (Plain, docs_layer)
+        for kind in (Plain, recipe["GeluGINEConv"])
     )
     fused.load_state_dict(plain.state_dict())
     x, features = (
@@ -312,6 +310,37 @@ def test_the_docs_layer_is_pytorch_geometrics_message_passing(
     for layer in (plain, fused):
         set_masks(layer, mask, ends)
     assert_same(x, features, edges=ends)
+
+
+def test_the_docs_layer_runs_hooks_and_refuses_what_it_cannot_do(recipe):
+    layer, x = recipe["GeluGINEConv"](torch.nn.Identity()), torch.tensor([[8.0], [12]])
+    ends, features = torch.tensor([[1, 1], [0, 0]]), torch.zeros(2, 1)
+    assert layer(x, ends, features).tolist() == [[32], [12]]
+    with pytest.raises(TypeError, match="dense"):
+        layer(x, torch.ones(2, 2).long().to_sparse(), features)
+    layer.register_message_forward_hook(lambda layer, inputs, messages: 2 * messages)
+    assert layer(x, ends, features).tolist() == [[56], [12]]
+    with pytest.raises(ValueError, match="edge_index"):
+        layer(x, [group(one, 2) for one in ends], features)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_the_docs_loader_groups_in_workers_and_reads_out_an_empty_graph(device, recipe):
+    from torch_geometric.nn import global_mean_pool
+
+    def of(nodes, edges):
+        ends = torch.randint(max(nodes, 1), (2, edges))
+        return recipe["Data"](torch.randn(nodes, 16), ends, torch.randn(edges, 16))
+
+    graphs, conv = [of(5, 9), of(0, 0), of(3, 0), of(7, 30), of(0, 0)], recipe["conv"].to(device)
+    (batch,) = torch.utils.data.DataLoader(
+        graphs, 5, collate_fn=recipe["collate"], num_workers=1, multiprocessing_context="fork"
+    )
+    batch = batch.to(device)
+    x = conv(batch.x, (batch.sources, batch.targets), batch.edge_attr)
+    plain = recipe["GINEConv"].forward(conv, batch.x, batch.edge_index, batch.edge_attr)
+    wanted = global_mean_pool(F.gelu(plain), batch.batch, 5)
+    torch.testing.assert_close(recipe["gelu_segment_mean"](x, batch.ptr, empty=0), wanted)
 
 
 def test_a_grouping_survives_lightnings_precision_plugins(device):
