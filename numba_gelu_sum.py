@@ -56,6 +56,7 @@ __all__ = [
 ]
 
 _Dim = SupportsIndex | Sequence[SupportsIndex] | None
+_NOT_PROXIES = {Tensor, type(None), int, Grouping}
 cuda: Any  # these two appear when `load_kernel` is first called
 gelu_sum_kernel: Any
 
@@ -332,7 +333,7 @@ def gelu_rescale(
 def _fx(*arrays: Any) -> list[Proxy]:
     """torch.fx's stand-ins among the arrays. It records a call that has any as a whole."""
     for array in arrays:  # a quick look first, since every call with a weight comes here
-        if array is not None and type(array) is not Tensor:
+        if type(array) not in _NOT_PROXIES:
             return [array for array in arrays if isinstance(array, Proxy)]
     return []
 

@@ -353,10 +353,10 @@ def in_place_of_the_cpu():
 @contextlib.contextmanager
 def grouping_in_place_of_pytorch():
     """Have the GPU's kernel check and sort indices on the CPU. Gives the list of its launches."""
-    describe, backend = indices._describe, _Backend()
+    run, backend = indices._run, _Backend()
 
-    def describe_with_bounds(index, *others):
-        return describe(index if index is None else _register(index), *others)
+    def run_with_bounds(ready, ends, limits):
+        return run(ready, {name: _register(one) for name, one in ends.items()}, limits)
 
     with (
         mock.patch.object(backends, "gpu", lambda device: backend),
@@ -366,7 +366,7 @@ def grouping_in_place_of_pytorch():
             current_device=lambda: backends.CPU,
             current_stream=lambda device: 0,
             allocate_on_gpu=lambda *how: _register(direct.allocate_on_cpu(*how).fill_(-99)),
-            _describe=describe_with_bounds,
+            _run=run_with_bounds,
         ),
         tuned(),
     ):

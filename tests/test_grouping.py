@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from cases import OPS, tuned
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from _numba_gelu_sum.frontend import backends
 from numba_gelu_sum import gelu_scatter_sum, gelu_segment_sum, group
@@ -90,6 +91,26 @@ def test_the_operators_check_what_they_are_given(place):
     assert [one.tolist() for one in OPS.sort_edges(index, 3)] == [[1, 0, 2], [0, 1, 1, 3]]
     with pytest.raises(TypeError, match="int32 or int64"):
         OPS.check_indices(index.short(), 3, None, 0)
+
+
+def test_a_repeated_call_keeps_every_check(place):
+    x, index = torch.full((3,), 8.0, device=place), torch.tensor([2, 0, 2], device=place)
+    freed = index.clone()
+    freed.untyped_storage().resize_(16)
+    for spoilt, message in (
+        ({"index": freed}, "index must have memory"),
+        ({"source": freed}, "source must have memory"),
+        ({"source": index[1:]}, "source must have the index's length"),
+        ({"x": x.to("meta")}, "index must be on meta"),
+        ({"size": 2}, r"index\[0\] = 2"),
+        ({"x": x[:2]}, r"source\[0\] = 2"),
+    ):
+        given = {"x": x, "index": index, "size": 3, "source": index.clone()}
+        assert gelu_scatter_sum(**given).tolist() == [8, 0, 16]
+        with pytest.raises(ValueError, match=message):
+            gelu_scatter_sum(**given | spoilt)
+    traced = make_fx(lambda index: group(index, 3)._order)(group(index, 3)._index.long())
+    assert traced(index.roll(-1)).tolist() == [0, 1, 2]
 
 
 def test_one_launch_checks_both_ends_and_sorts(emulator):

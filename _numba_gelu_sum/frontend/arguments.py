@@ -85,6 +85,11 @@ def same_shape(shape: Sequence[int], wanted: Sequence[int]) -> bool:
     return len(shape) == len(wanted) and all(may_hold(n == wanted[d]) for d, n in enumerate(shape))
 
 
+def check_edges(shape: Sequence[int], edges: int, argument: str) -> None:
+    if not same_shape(shape, (edges,)):
+        raise ValueError(f"{argument} must have the index's length, {edges}, got {tuple(shape)}")
+
+
 def check_broadcasts(
     shape: Sequence[int], x_shape: Sequence[int], argument: str, whose: str = "x's"
 ) -> None:
@@ -114,6 +119,8 @@ def flag(value: Any, argument: str) -> bool:
 
 def checked_size(size: Any) -> int:
     """A size that a tracer leaves open stays open: a symbol, or for TorchScript a tensor."""
+    if not is_dynamo_compiling() and type(size) is int and 0 <= size <= MOST_ROWS:
+        return size
     if isinstance(size, Tensor):
         is_integer = size.dtype in _INTEGERS and size.numel() == 1
     else:

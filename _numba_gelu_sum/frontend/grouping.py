@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from . import indices, operators
-from .arguments import INDEX, check_dense, checked_size, dtype_name
+from .arguments import check_edges, checked_size
+from .indices import BOTH, Ends, Limits, Started, check_index, finish_check, launch, repeat, sort
 from .tensors import can_launch_directly, exporting_to_onnx
 from .unfused import in_range
 
@@ -56,44 +57,36 @@ torch.serialization.add_safe_globals([Grouping])  # the kernels are safe whateve
 
 
 def group(index: Any, size: Any) -> Grouping:
-    check_index(index, "index")
-    size = checked_size(size)
-    grouping, _, found_fault = start_grouping(index, size, None, 0)
+    ends, limits = {"index": index}, (checked_size(size), 0)
+    copy, _, order, offsets, found_fault = start_grouping(ends, limits, None)
     if found_fault:
-        indices.finish_check(found_fault, index, size, None, 0)
-    return grouping
+        finish_check(found_fault, ends, limits)
+    return Grouping(copy, order, offsets)
 
 
-def check_index(index: Any, argument: str) -> None:
-    if not isinstance(index, Tensor) or hasattr(index, "device_mesh"):
-        raise TypeError(f"{argument} must be a tensor on one device, got {type(index).__name__}")
-    check_dense(index, argument)
-    dtype_name(index.dtype, argument, INDEX)
-    if index.dim() != 1:
-        raise ValueError(f"{argument} must be 1-d, got shape {tuple(index.shape)}")
-
-
-def start_grouping(
-    index: Tensor | None, size: int, source: Tensor | None, rows: int
-) -> tuple[Any, Any, Any]:
-    """The index's grouping, a copy of the source, and any check for `indices.finish_check`.
-
-    Both are checked together, so that a GPU is waited for once.
-    """
-    if _launches_directly([one for one in (index, source) if one is not None]):
-        copy, source, order, offsets, found_fault = indices.launch(
-            index, size, source, rows, True, index is not None
-        )
-        return Grouping(copy, order, offsets), source, found_fault
+def start_grouping(ends: Ends, limits: Limits, device: torch.device | None) -> Started:
+    """Both ends are checked together, so that a GPU is waited for once. The device is x's."""
+    if not is_dynamo_compiling() and (started := repeat(ends, limits, (device,))):
+        return started
+    for name, one in ends.items():
+        check_index(one, name)
+        if device is not None and one.device != device:
+            raise ValueError(f"{name} must be on {device}, as x is, got {one.device}")
+    index, source, (size, rows) = ends.get("index"), ends.get("source"), limits
+    if index is not None and source is not None:
+        check_edges(source.shape, index.shape[0], "source")
+    if _launches_directly([*ends.values()]):
+        return launch(BOTH, ends, limits, (device,))
     copy, source = (_looked_up if exporting_to_onnx() else check_indices)(index, size, source, rows)
-    return None if index is None else grouped(copy, size), source, None
+    order, offsets = (None, None) if index is None else order_and_offsets(copy, size)
+    return [copy, source, order, offsets, None]
 
 
-def grouped(index: Tensor, size: int) -> Grouping:
+def order_and_offsets(index: Tensor, size: int) -> tuple[Tensor, Tensor]:
     """Of an index that has been checked."""
     if _launches_directly([index]):
-        return Grouping(index, *indices.sort(index, size))
-    return Grouping(index, *(_counted if exporting_to_onnx() else sort_edges)(index, size))
+        return sort(index, size)
+    return (_counted if exporting_to_onnx() else sort_edges)(index, size)
 
 
 def _launches_directly(given: list[Tensor]) -> bool:
@@ -121,5 +114,5 @@ check_indices = operators.define_helper(
     torch.Tag.cudagraph_unsafe,
 )
 sort_edges = operators.define_helper(
-    "sort_edges(Tensor index, SymInt size) -> (Tensor, Tensor)", indices.sort, _counted, _counted
+    "sort_edges(Tensor index, SymInt size) -> (Tensor, Tensor)", sort, _counted, _counted
 )

@@ -95,8 +95,13 @@ def run(ready: Ready) -> Any:
     return results
 
 
-def recall(question: Hashable, tensors: Sequence[Tensor], known: Any = None) -> Ready | None:
-    """By one of the classes that are `known`. None if none fits, or a tensor lacks its memory."""
+def recall(
+    question: Hashable, tensors: Sequence[Tensor], known: Any = None, sizes: Any = None
+) -> Ready | None:
+    """By one of the classes that are `known`. None if none fits, or a tensor lacks its memory.
+
+    Any further `sizes` that the plan depends on go to the planner as one more layout.
+    """
     layouts: Any
     try:
         known = known or classes[question]
@@ -119,7 +124,7 @@ def recall(question: Hashable, tensors: Sequence[Tensor], known: Any = None) -> 
         return None
     if found is not known[0] and found not in known[:_QUICK_TO_TRY]:
         plans.add(question, found)
-    plan = found.plan(*layouts)
+    plan = found.plan(*layouts, sizes, (), 0) if sizes else found.plan(*layouts)
     for index, itemsize, extent in plan.extents:  # `check_storage` again, inline for speed
         x = tensors[index]
         start = x.storage_offset() * itemsize

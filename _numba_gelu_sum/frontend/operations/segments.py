@@ -19,6 +19,7 @@ from ..arguments import (
     Accepted,
     as_text,
     check_broadcasts,
+    check_edges,
     checked_axes,
     checked_form,
     exports_dtype_as_text,
@@ -26,7 +27,7 @@ from ..arguments import (
     may_hold,
     same_shape,
 )
-from ..grouping import grouped
+from ..grouping import order_and_offsets
 from ..operation import Call, Operation, Shape, Tensors, as_returned
 from ..operators import define
 from ..routes import eager, traced
@@ -80,11 +81,6 @@ def check_rows(x: Sequence[int]) -> None:
         raise ValueError("x must have an axis of rows, got a 0-d array")
 
 
-def check_edges(shape: Sequence[int], edges: int, argument: str) -> None:
-    if not same_shape(shape, (edges,)):
-        raise ValueError(f"{argument} must have the index's length, {edges}, got {tuple(shape)}")
-
-
 def _check(shapes: Mapping[str, Shape], request: SegmentRequest) -> tuple[SegmentRequest, Shape]:
     x, offsets, (mean, approximate, check, empty) = shapes["x"], shapes["offsets"], request
     check_rows(x)
@@ -118,8 +114,8 @@ def _program(backend: Backend, views: Mapping[str, View], call: Call) -> Program
 def _for_gradient_of_x(tensors: Tensors) -> Tensors:
     if "source" not in tensors or "source_order" in tensors:
         return tensors
-    source = grouped(tensors["source"], tensors["x"].shape[0])
-    return {**tensors, "source_order": source._order, "source_offsets": source._offsets}
+    order, offsets = order_and_offsets(tensors["source"], tensors["x"].shape[0])
+    return {**tensors, "source_order": order, "source_offsets": offsets}
 
 
 def _through_operator(tensors: Tensors, call: Call) -> Any:
