@@ -28,6 +28,30 @@ def small_blocks():
         yield
 
 
+def without_seams():
+    return tuned(small_walk_rows=1000, walk_rows=4, edge_walk_rows=4)
+
+
+@pytest.mark.parametrize("lengths", LENGTHS.values(), ids=LENGTHS)
+@without_seams()
+def test_a_small_input_takes_one_launch_and_adds_every_row_once(lengths):
+    x, offsets = torch.empty(sum(lengths) + 12, 20).random_(8, 100), offsets_of(lengths, start=5)
+    result, (_,) = emulator.segment_reduce(x, offsets, check=False)
+    assert torch.equal(result, torch.stack([rows.sum(0) for rows in x[5:-7].split(lengths)]))
+    emulator.segment_reduce(x, wild_offsets(len(x), 30), check=False)  # each access is checked
+
+
+@pytest.mark.parametrize("kind", ["edge weights", "shared"])
+@without_seams()
+def test_a_small_graph_with_a_hub(kind):
+    given = graph_cases.graph(kind, 150, (2, 12), rows=9)
+    with emulator.in_place_of_the_cpu():
+        graph_cases.assert_right(given, 9, mean=True)
+        given = graph_cases.graph(kind, 150, (2, 12), gathered=False)
+        given["offsets"], _ = offsets_of([3, 0, 120, 1, 14], start=5), given.pop("index")
+        graph_cases.assert_right(given, mean=True, check=False)
+
+
 @pytest.mark.parametrize(("width", "dtype"), [(3, torch.float32), (8, torch.bfloat16)], ids=str)
 @pytest.mark.parametrize("lengths", LENGTHS.values(), ids=LENGTHS)
 def test_every_row_is_added_once(lengths, width, dtype):

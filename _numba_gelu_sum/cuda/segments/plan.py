@@ -50,6 +50,7 @@ class Sums(NamedTuple):
     long_shares: Index  # the first so many are `TAPER` times as long as the short ones
     short_walk: Index
     short_rows: Index  # in a short share
+    whole_segments: Index  # whether each seam moves back to the start of its segment
     mean: Index
     spread: Index
     no_weight: Real
@@ -101,6 +102,7 @@ class _Grid(NamedTuple):
     walkers: int  # blockDim.y
     walk: int
     shares: int
+    whole_segments: bool
     long_shares: int = 0
 
     def blocks(self) -> tuple[Axis, Axis]:
@@ -121,9 +123,11 @@ def _sums(job: Segmented, tuning: Tuning) -> tuple[Launch, ...]:
     width, walk = shape.width, tuning.edge_walk_rows if shape.indexed else tuning.walk_rows
     most_shares = 1 + scratch_room(job) // (seam_bytes(job) + RECORD_BYTES)
     grid = _grid(job, count(job.columns) // width, tuning, walk, most_shares)
-    if (minimum(grid.shares, most_shares) >= tuning.many_shares) & (grid.walk >= walk):
+    is_long = (minimum(grid.shares, most_shares) >= tuning.many_shares) & (grid.walk >= walk)
+    if not grid.whole_segments and is_long:
         grid = _tapered(grid, job.rows, most_shares, tuning.short_shares_part)
-    seams, threads = maximum(grid.shares - 1, 0), grid.across * grid.walkers
+    seams = 0 if grid.whole_segments else maximum(grid.shares - 1, 0)
+    threads = grid.across * grid.walkers
     scratch = (
         Operand(Role.PIECES, PARTIALS, sums, offset=seams * RECORD_BYTES),
         Operand(Role.RECORDS, PARTIALS, "int64"),
@@ -142,7 +146,7 @@ def _sums(job: Segmented, tuning: Tuning) -> tuple[Launch, ...]:
             *(grid.blocks(), shape.slots, shape.rows, cells, totals),
             *(job.checkers, first_filler, count(cells)),
             *(job.rows, job.sums, job.sources, job.segments, grid.slots),
-            *(grid.long_shares, grid.walk, grid.walk * grid.walkers),
+            *(grid.long_shares, grid.walk, grid.walk * grid.walkers, grid.whole_segments),
             *(job.mean, job.spread),
             job.empty,
         ),
@@ -225,15 +229,21 @@ def _grid(
     resident = tuning.multiprocessors * tuning.segment_resident_threads
     walk = minimum(walk, ceil_div(rows * slots, resident * _DEPTH) * _DEPTH)
     most_across = maximum(WARP, threads // ceil_div(rows, walk))
-    if job.sums and (walk <= small_walk) & (rows <= threads * small_walk // 2):  # one share
-        most_across, most_shares = minimum(most_across, threads // ceil_div(rows, small_walk)), 1
+    whole_segments = False
+    if job.sums:
+        # One block can take each segment whole, if it has walkers enough to finish the average one
+        # quickly, and even one that has all the rows in good time.
+        for_average = ceil_div(rows, job.sums * small_walk)
+        needed = maximum(for_average, ceil_div(rows, tuning.hub_walk_rows))
+        if whole_segments := bool((walk <= small_walk) & (needed <= threads // 2)):
+            most_across, most_shares = minimum(most_across, threads // needed), rows
     across = ceil_div(ceil_div(slots, ceil_div(slots, most_across)), together) * together
     walkers = threads // across
     if not job.sums:  # narrow ones take turns
         walkers = where(across * 4 <= WARP, floor_power_of_two(walkers), walkers)
     walk = maximum(walk, ceil_div(rows, most_shares * walkers))
     shares = ceil_div(job.rows, walkers * walk)
-    return _Grid(slots, across, ceil_div(slots, across), walkers, walk, shares)
+    return _Grid(slots, across, ceil_div(slots, across), walkers, walk, shares, whole_segments)
 
 
 def _tapered(grid: _Grid, rows: int, most_shares: int, short_part: float) -> _Grid:

@@ -2,7 +2,8 @@
 
 A walker writes the result of each segment that lies within its walk. Of one that began earlier it
 leaves its piece in shared memory, for the walker where the segment began. A piece that crosses a
-seam goes to the scratch, which holds for each seam a record and the sums on either side.
+seam goes to the scratch, which holds for each seam a record and the sums on either side. A small
+input does without that and the second pass: each seam moves back to the start of its segment.
 
 The first blocks of the grid walk nothing, but `check`, so that the host can soon go on. The last
 ones `fill`.
@@ -78,7 +79,8 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
         """Write the sums of all that this block has of a segment."""
         (addresses, plan, slot, share, _), start, end = thread, current[_START], current[_END]
         share_start = start_of(share, plan)
-        if start < share_start or end > start_of(share + 1, plan):
+        crosses = start < share_start or end > start_of(share + 1, plan)
+        if crosses and not plan.whole_segments:
             side = 2 * share - (start < share_start)
             write_sums(addresses[pieces] + side * plan.sums_step + slot * width * size, sums, 0)
         else:
@@ -169,21 +171,26 @@ def build(variant: Variant, arithmetic: CudaArithmetic) -> Function:
         share, slot = locate(index(cuda.blockIdx.x - plan.checkers), plan.blocks)
         share, slot = index(share), index(slot + cuda.threadIdx.x)
         walk_rows = index(plan.short_walk * (TAPER if share < plan.long_shares else 1))
-        first = index(start_of(share, plan) + cuda.threadIdx.y * walk_rows)
-        share_end = min(start_of(share + 1, plan), plan.rows)
-        stop = min(index(first + walk_rows), share_end)
-        thread = addresses, plan, slot, share, first
+        share_start, share_end = start_of(share, plan), min(start_of(share + 1, plan), plan.rows)
         offsets, found = table(addresses, plan), intrinsics.registers(found_length, index)
         sums, current = intrinsics.registers(width, real), intrinsics.registers(4, index)
 
-        current[_SEGMENT], current[_END] = skip(offsets, start_of(share, plan))
-        start(addresses, plan, found, start_of(share, plan))
+        current[_SEGMENT], current[_END] = skip(offsets, share_start)
+        if plan.whole_segments:
+            share_start = current[_END]
+            share_end = skip(offsets, share_end)[1] if share_end < plan.rows else share_end
+            share_rows = np.uint32(max(share_end - share_start, 0) + cuda.blockDim.y - 1)
+            walk_rows = index(share_rows // np.uint32(cuda.blockDim.y))
+        first = index(share_start + cuda.threadIdx.y * walk_rows)
+        stop = min(index(first + walk_rows), share_end)
+        thread = addresses, plan, slot, share, first
+        start(addresses, plan, found, share_start)
         owns_last = False
         if first < stop and slot < plan.slots:
             enter(first, sums, current, offsets)
             walk(sums, current, stop, found, thread)
             owns_last = leave(sums, current, thread)
-            if slot == 0 and stop == share_end < plan.rows:
+            if slot == 0 and stop == share_end < plan.rows and not plan.whole_segments:
                 record(current, thread)
         cuda.syncthreads()
         if owns_last:
