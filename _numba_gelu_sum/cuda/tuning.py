@@ -86,7 +86,7 @@ class Tuning(NamedTuple):
     each_row_walk_rows: int = 32  # shorter, since it leaves no seams to join
     row_slices: int = 16  # threads that add up a row's columns, until each has 8 loads
     small_walk_rows: int = 16  # that take less time than a second pass
-    hub_walk_rows: int = 256  # that take about as long as the host does to make a small call
+    hub_walk_batches: int = 64  # of loads, which take about as long as eager's launches for a graph
     many_shares: int = 256  # from which the GPU would idle behind the last long ones
     short_shares_part: float = 0.25  # of the rows, that then goes to short shares
     most_turns: int = 8  # walkers that take turns at narrow rows, to write whole sectors together

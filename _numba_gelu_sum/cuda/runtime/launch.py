@@ -26,6 +26,7 @@ _HEADER_BYTES, _STREAM_SLOT = struct.calcsize(_HEADER), 4
 _MOST_PARAMETER_BYTES, _MOST_BLOCKS = 4096, (1 << 31) - 1  # the driver's limits
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0  # its CU_LAUNCH_PARAM_ keys
 _ALL_PENDING = bytes([PENDING] * MOST_CHECKERS)
+_QUICK_LOOKS = 200  # at the verdicts, in some 20 microseconds, by when an idle GPU has answered
 _idle_buffers: list[tuple[Any, ...]] = []  # a call takes one, so threads never share it
 
 
@@ -96,11 +97,12 @@ class Gpu:
 
     def _found_fault(self, verdicts: Any, checkers: int, stream: int) -> bool:
         """Watching the verdicts costs less than an event, and needs no separate launch."""
-        is_idle = False
+        is_idle, looks = False, 0
         while PENDING in (found := verdicts[:checkers]):
             assert not is_idle, "every checker gives a verdict"
-            with self.device:  # asking also reveals a crash, and lets other threads run
-                is_idle = driver.is_idle(stream)
+            if (looks := looks + 1) > _QUICK_LOOKS:
+                with self.device:  # asking reveals a crash, and lets other threads run
+                    is_idle = driver.is_idle(stream)
         self._idle_verdicts.append(verdicts)  # not if interrupted, since a kernel may yet write
         if INVALID in found:
             with self.device:  # the caller will raise, and free what the kernels are writing

@@ -122,7 +122,7 @@ def _sums(job: Segmented, tuning: Tuning) -> tuple[Launch, ...]:
     shape, sums = _shape(job), accumulator(job.terms.dtype)
     width, walk = shape.width, tuning.edge_walk_rows if shape.indexed else tuning.walk_rows
     most_shares = 1 + scratch_room(job) // (seam_bytes(job) + RECORD_BYTES)
-    grid = _grid(job, count(job.columns) // width, tuning, walk, most_shares)
+    grid = _grid(job, count(job.columns) // width, shape.depth, tuning, walk, most_shares)
     is_long = (minimum(grid.shares, most_shares) >= tuning.many_shares) & (grid.walk >= walk)
     if not grid.whole_segments and is_long:
         grid = _tapered(grid, job.rows, most_shares, tuning.short_shares_part)
@@ -202,7 +202,7 @@ def _each_row(job: Segmented, tuning: Tuning) -> Launch:
     if job.columns[0].strides[X] <= min([axis.strides[X] for axis in job.columns]):
         slices = floor_power_of_two(minimum(fold, WARP, maximum(tuning.row_slices, fold // 8)))
     slots = count(job.columns) // shape.width // fold * slices
-    grid = _grid(job, slots, tuning, tuning.each_row_walk_rows, job.rows, slices)
+    grid = _grid(job, slots, shape.depth, tuning, tuning.each_row_walk_rows, job.rows, slices)
     # Where rows lie close together, turns keep a warp's stores together too.
     rows_in_a_sector = floor_power_of_two(SECTOR // maximum(job.steps[OUT], 1))
     turns = call(math.gcd, grid.walkers, tuning.most_turns, rows_in_a_sector)
@@ -221,7 +221,13 @@ def _each_row(job: Segmented, tuning: Tuning) -> Launch:
 
 
 def _grid(
-    job: Segmented, slots: int, tuning: Tuning, walk: int, most_shares: int, together: int = 1
+    job: Segmented,
+    slots: int,
+    depth: int,
+    tuning: Tuning,
+    walk: int,
+    most_shares: int,
+    together: int = 1,
 ) -> _Grid:
     """So many neighbouring slots must stay `together` in a block."""
     rows, threads, small_walk = maximum(job.rows, 1), tuning.segment_threads, tuning.small_walk_rows
@@ -234,7 +240,7 @@ def _grid(
         # One block can take each segment whole, if it has walkers enough to finish the average one
         # quickly, and even one that has all the rows in good time.
         for_average = ceil_div(rows, job.sums * small_walk)
-        needed = maximum(for_average, ceil_div(rows, tuning.hub_walk_rows))
+        needed = maximum(for_average, ceil_div(rows, tuning.hub_walk_batches * depth))
         if whole_segments := bool((walk <= small_walk) & (needed <= threads // 2)):
             most_across, most_shares = minimum(most_across, threads // needed), rows
     across = ceil_div(ceil_div(slots, ceil_div(slots, most_across)), together) * together
