@@ -20,12 +20,13 @@ from torch.overrides import handle_torch_function
 
 from _numba_gelu_sum import explain as _explain
 from _numba_gelu_sum.frontend import arguments as _arguments
-from _numba_gelu_sum.frontend import fusing as _fusing
 from _numba_gelu_sum.frontend import grn as _grn
 from _numba_gelu_sum.frontend import grouping as _grouping
 from _numba_gelu_sum.frontend import operators as _operators
 from _numba_gelu_sum.frontend import rescaling as _rescaling
 from _numba_gelu_sum.frontend.backends import plain_kernel
+from _numba_gelu_sum.frontend.fusing import modules as _fused_modules
+from _numba_gelu_sum.frontend.fusing import sites as _sites
 from _numba_gelu_sum.frontend.grouping import Grouping
 from _numba_gelu_sum.frontend.operations.reductions import reduce as _reduce
 from _numba_gelu_sum.frontend.operations.scatters import reduce as _reduce_edges
@@ -43,6 +44,7 @@ __all__ = [
     "decompositions",
     "explain",
     "fuse_grn",
+    "gelu_grn",
     "gelu_mean",
     "gelu_rescale",
     "gelu_scatter_mean",
@@ -53,10 +55,12 @@ __all__ = [
     "gelu_sum_kernel",
     "gelu_sum_plain",
     "group",
+    "unfuse_grn",
 ]
 
 _Dim = SupportsIndex | Sequence[SupportsIndex] | None
-_NOT_PROXIES = {Tensor, type(None), int, Grouping}
+_NOT_PROXIES = {Tensor, torch.nn.Parameter, type(None), int, Grouping}
+_fused_module = _fused_modules.fused_module  # pickles of fused models name it
 cuda: Any  # these two appear when `load_kernel` is first called
 gelu_sum_kernel: Any
 
@@ -330,6 +334,40 @@ def gelu_rescale(
     return _rescaling.rescale(x, dim, function, statistic, approximate)
 
 
+def gelu_grn(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    eps: float = 1e-6,
+    channels_last: bool = True,
+    approximate: str = "none",
+) -> Tensor:
+    """GELU and then ConvNeXt V2's global response normalisation (GRN), which never stores GELU.
+
+    With n the norm of `g = F.gelu(x)` over all axes but the batch and the channels, it gives
+    `g + weight * g * n / (n.mean(channels) + eps) + bias`.
+
+    Args:
+        x: A float tensor. Its channels are the last axis, or else axis 1.
+        weight, bias: One element for each channel, in any shape whose other axes are 1.
+        approximate: As for `gelu_sum`.
+
+    >>> gelu_grn(torch.tensor([[[8.0, 24.0]]]), torch.ones(2), eps=0)
+    tensor([[[12., 60.]]])
+    """
+    if proxies := _fx(x, weight, bias):
+        options: dict[str, Any] = {
+            "eps": eps,
+            "channels_last": channels_last,
+            "approximate": approximate,
+        }
+        return handle_torch_function(gelu_grn, proxies, x, weight, bias, **options)
+    _grn.check_arguments(weight, bias, eps)
+    channels_last = _arguments.flag(channels_last, "channels_last")
+    return _grn.gelu_grn(x, weight, bias, eps, channels_last, approximate, None)
+
+
 def _fx(*arrays: Any) -> list[Proxy]:
     """torch.fx's stand-ins among the arrays. It records a call that has any as a whole."""
     for array in arrays:  # a quick look first, since every call with a weight comes here
@@ -409,16 +447,14 @@ class ModelNew(GeluSum):
 
 
 class GeluGRN(torch.nn.Module):
-    """GELU and then ConvNeXt V2's global response normalisation, by `gelu_rescale`.
-
-    With n the norm of `g = F.gelu(x)` over all axes but the batch and the channels, it gives
-    `g + weight * g * n / (n.mean(channels) + eps) + bias`. Channels are the last axis, or axis 1.
+    """`gelu_grn` as a module. Its parameters have shape `(channels,)`, and start at zero.
 
     >>> GeluGRN(64)(torch.randn(8, 7, 7, 64)).shape
     torch.Size([8, 7, 7, 64])
     """
 
-    rank: int | None = None  # `fuse_grn` sets 4: at any other, the modules that it replaces differ
+    bias: torch.nn.Parameter | None
+    rank: int | None = None  # in a model that 0.3.0 fused and stored, the only one that x may have
 
     def __init__(
         self,
@@ -427,32 +463,49 @@ class GeluGRN(torch.nn.Module):
         eps: float = 1e-6,
         channels_last: bool = True,
         approximate: str = "none",
+        bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         self.eps, self.channels_last = float(eps), _arguments.flag(channels_last, "channels_last")
         self.approximate = _arguments.checked_form(approximate)
-        self.weight = torch.nn.Parameter(torch.zeros(operator.index(channels)))
-        self.bias = torch.nn.Parameter(torch.zeros(channels))
+        zeros = torch.zeros(operator.index(channels), device=device, dtype=dtype)
+        self.weight = torch.nn.Parameter(zeros)
+        has_bias = _arguments.flag(bias, "bias")
+        self.register_parameter("bias", torch.nn.Parameter(zeros.clone()) if has_bias else None)
+
+    def reset_parameters(self) -> None:
+        for parameter in self.parameters():
+            torch.nn.init.zeros_(parameter)
 
     def extra_repr(self) -> str:
         options = f"channels_last={self.channels_last}, approximate={self.approximate!r}"
+        options += ", bias=False" if self.bias is None else ""
         return f"{self.weight.numel()}, eps={self.eps}, {options}"
 
     def forward(self, x: Tensor) -> Tensor:
-        options = self.eps, self.channels_last, self.approximate, self.rank
-        return _grn.gelu_grn(x, self.weight, self.bias, *options)
+        bias, eps, last, form = self.bias, self.eps, self.channels_last, self.approximate
+        if self.rank:
+            return _grn.gelu_grn(x, self.weight, bias, eps, last, form, self.rank)
+        return gelu_grn(x, self.weight, bias, eps=eps, channels_last=last, approximate=form)
 
 
 def fuse_grn(model: torch.nn.Module) -> list[str]:
-    """Have a ConvNeXt V2 of timm or transformers run each GELU and its GRN as one `GeluGRN`.
+    """Have each GELU module whose result goes only to a GRN module run with it, as `gelu_grn`.
 
-    The model changes in place, and keeps its parameter objects and its `state_dict`. A block that
-    cannot be shown to compute the same, as one with a hook or an active dropout, is left alone.
+    Both are known by what they compute. The model changes in place, and keeps its modules,
+    parameters and `state_dict`. One warning names each likely site that is left alone, and why.
 
     Returns:
-        The names of the modules whose GELU and GRN were replaced.
+        The names of the modules whose GELU and GRN were fused.
     """
-    return _fusing.fuse(model, GeluGRN)
+    return _sites.fuse(model, GeluGRN)
+
+
+def unfuse_grn(model: torch.nn.Module) -> list[str]:
+    """Undo `fuse_grn`, in place. Returns the names of the modules that changed."""
+    return _sites.unfuse(model)
 
 
 def explain(x: Any, dim: _Dim = 0, *, weight: Any = None, bias: Any = None) -> str:

@@ -24,7 +24,19 @@ from _numba_gelu_sum.core.operands import ceil_div
 from _numba_gelu_sum.numerics.coefficients import FITS
 from numba_gelu_sum import __version__, explain, gelu_sum
 
-from . import convnext, examples, graphs, loops, rescale, routes, segments, timing, waits, weighted
+from . import (
+    blocks,
+    convnext,
+    examples,
+    graphs,
+    loops,
+    rescale,
+    routes,
+    segments,
+    timing,
+    waits,
+    weighted,
+)
 from .cases import Case, cpu_cases, gpu_cases, step
 
 Piece = tuple[Tensor, ...]
@@ -193,7 +205,7 @@ def main() -> None:
         "--groups",
         nargs="+",
         help="small routes examples forward training weighted segments medium forms awkward random "
-        "scaling start loops check graphs rescale convnext; "
+        "scaling start loops check blocks graphs rescale convnext; "
         "and waits, which is not run otherwise",
     )
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
@@ -245,6 +257,10 @@ def main() -> None:
                 print(loops.summary(row), flush=True)
         if device == "cuda" and wanted("check"):
             for row in segments.measure_check(device):
+                report["cases"].append(row)
+                print(row, flush=True)
+        if device == "cuda" and wanted("blocks"):
+            for row in blocks.measure(device):
                 report["cases"].append(row)
                 print(row, flush=True)
         if device == "cuda" and with_compile and wanted("examples"):

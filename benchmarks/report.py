@@ -103,6 +103,18 @@ def steps(gpu: Row) -> str:
     return table(["ms; peak MiB", *_CONTENDERS], [*nets, *examples])
 
 
+def blocks(gpu: Row) -> str:
+    def gain(name: str, part: str) -> float:
+        return gains(select(gpu, "blocks", name=name, part=part), "eager", "wall")[0]
+
+    (fusing,) = select(gpu, "fusing")
+    parts = "GELU and GRN", "block"
+    lines = ([name, *(f"{gain(name, part):.2f}" for part in parts)] for name in ("1-D", "3-D"))
+    return table(["Training in bfloat16, over eager", *parts], lines) + (
+        f"\n`fuse_grn` itself takes {fusing['seconds']:.1f} s on ConvNeXt V2 tiny.\n"
+    )
+
+
 def large(gpu: Row) -> str:
     lines = []
     for (group, label), single in itertools.product(_GROUPS.items(), (True, False)):
@@ -231,6 +243,7 @@ def rendered(page: str) -> str:
         "headline": f"{headline(gpu)}\n{small_headline(gpu_host)}",
         "machines": machines(runs),
         "steps": steps(gpu),
+        "blocks": blocks(gpu_host),
         "large": large(gpu) + check(gpu_host),
         "graphs": graphs(gpu),
         "loops": loops(gpu_host, cpu_host),

@@ -45,7 +45,7 @@ def measure(device: str, copy_rate: float, with_compile: bool) -> Iterator[dict[
 
 
 def _grn(channels: int, axis: int, spatial: tuple[int, int]) -> tuple[nn.Module, Layer, Layer]:
-    layer = GeluGRN(channels, channels_last=axis == -1)
+    layer: Any = GeluGRN(channels, channels_last=axis == -1)
     for parameter in layer.parameters():
         nn.init.normal_(parameter)
     shape = (-1,) if axis == -1 else (-1, 1, 1)

@@ -29,6 +29,7 @@ __all__ = [
     "decompositions",
     "explain",
     "fuse_grn",
+    "gelu_grn",
     "gelu_mean",
     "gelu_rescale",
     "gelu_scatter_mean",
@@ -39,6 +40,7 @@ __all__ = [
     "gelu_sum_kernel",
     "gelu_sum_plain",
     "group",
+    "unfuse_grn",
 ]
 
 class _CudaArray(Protocol):
@@ -159,7 +161,17 @@ def gelu_rescale(
     statistic: Literal["mean", "norm"] = "mean",
     approximate: _Form = "none",
 ) -> Tensor: ...
+def gelu_grn(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    eps: float = 1e-6,
+    channels_last: bool = True,
+    approximate: _Form = "none",
+) -> Tensor: ...
 def fuse_grn(model: torch.nn.Module) -> list[str]: ...
+def unfuse_grn(model: torch.nn.Module) -> list[str]: ...
 def gelu_sum_plain(x: Tensor) -> Tensor: ...
 def load_kernel() -> Any: ...
 def explain(
@@ -205,7 +217,7 @@ class ModelNew(GeluSum):
 
 class GeluGRN(torch.nn.Module):
     weight: torch.nn.Parameter
-    bias: torch.nn.Parameter
+    bias: torch.nn.Parameter | None
     eps: float
     channels_last: bool
     approximate: _Form
@@ -217,5 +229,9 @@ class GeluGRN(torch.nn.Module):
         eps: float = 1e-6,
         channels_last: bool = True,
         approximate: _Form = "none",
+        bias: bool = True,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None: ...
+    def reset_parameters(self) -> None: ...
     def __call__(self, x: Tensor) -> Tensor: ...

@@ -9,7 +9,7 @@ import torch
 import numba_gelu_sum
 from _numba_gelu_sum.core import notices
 from benchmarks import __main__ as benchmark
-from benchmarks import cases, graphs, loops, rescale, routes, segments, waits, weighted
+from benchmarks import blocks, cases, graphs, loops, rescale, routes, segments, waits, weighted
 
 
 @pytest.mark.parametrize("backward", [False, True])
@@ -79,6 +79,14 @@ def test_the_benchmark_of_graphs(device, monkeypatch):
     monkeypatch.setattr(graphs, "gelu_scatter_sum", numba_gelu_sum.gelu_scatter_mean)
     with pytest.raises(ArithmeticError):
         graphs.run_case(*arguments)
+
+
+@pytest.mark.parametrize("shape", [(2, 8, 50), (2, 8, 4, 4, 4)], ids=["1-D", "3-D"])
+def test_the_benchmark_of_blocks(device, shape, monkeypatch):
+    assert [row["part"] for row in blocks.run("a", shape, 16, device)] == ["GELU and GRN", "block"]
+    monkeypatch.setattr(blocks, "fuse_grn", lambda block: block.site.pop(1))
+    with pytest.raises(ArithmeticError):
+        [*blocks.run("a", shape, 16, device)]
 
 
 @pytest.mark.parametrize("kind", ["GRN", "gate"])

@@ -31,7 +31,7 @@ from rescale_cases import (
 
 from _numba_gelu_sum.core import program, rescale
 from _numba_gelu_sum.cuda import planner
-from numba_gelu_sum import GeluGRN, gelu_rescale
+from numba_gelu_sum import GeluGRN, gelu_grn, gelu_rescale
 
 pytestmark = pytest.mark.tuned_too
 statistics = pytest.mark.parametrize("statistic", ["mean", "norm"])
@@ -164,6 +164,57 @@ def test_a_new_layer():
     assert repr(layer) == "GeluGRN(6, eps=1e-06, channels_last=True, approximate='tanh')"
     with pytest.raises(ValueError, match=r"6 channels on axis -1, got \(2, 6, 1\)"):
         layer(torch.randn(2, 6, 1))
+
+
+def test_a_layers_options():
+    layer = GeluGRN(3, bias=False, device="meta", dtype=torch.float64)
+    assert layer.bias is None and repr(layer).endswith("bias=False)")
+    assert (layer.weight.device.type, layer.weight.dtype) == ("meta", torch.float64)
+    (layer := trained_grn(3)).reset_parameters()
+    assert not (layer.weight.any() or layer.bias.any())
+
+
+@pytest.mark.parametrize("channels_last", [True, False])
+@pytest.mark.parametrize("shape", [(8,), (1, 8, 1, 1), (1, 1, 1, 8), (1, 1, 8, 1, 1)], ids=str)
+@pytest.mark.parametrize("has_bias", [True, False])
+def test_the_function(device, shape, channels_last, has_bias):
+    layer = trained_grn(8, eps=0.1, channels_last=channels_last).to(device).double()
+    layer.bias.detach().mul_(has_bias)
+    x = torch.randn(2, 8, 8, 8, device=device).double()
+
+    def function(x, weight=layer.weight, bias=layer.bias):
+        bias = bias.view(shape) if has_bias else None
+        return gelu_grn(x, weight.view(shape), bias, eps=0.1, channels_last=channels_last)
+
+    plain = functools.partial(plain_grn, layer)
+    assert_same_step(function, plain, x, [*layer.parameters()][: 1 + has_bias])
+    with torch.no_grad():
+        torch.testing.assert_close(function(x), plain(x))
+    if len(shape) == 1:
+        assert torch.autograd.gradgradcheck(
+            function, (x.requires_grad_(), layer.weight), fast_mode=True
+        )
+        torch.testing.assert_close(torch.vmap(function)(x[None])[0], plain(x))
+
+
+@pytest.mark.parametrize(
+    ("error", "spoilt"),
+    [
+        (TypeError, {"weight": None}),
+        (TypeError, {"bias": torch.ones(4).long()}),
+        (TypeError, {"eps": None}),
+        (TypeError, {"channels_last": "no"}),
+        (TypeError, {"x": np.ones((2, 3, 4))}),
+        (ValueError, {"weight": torch.ones(2, 2)}),
+        (ValueError, {"bias": torch.ones(1)}),
+        (ValueError, {"bias": torch.ones(4, device="meta")}),
+        (ValueError, {"channels_last": False}),
+        (ValueError, {"approximate": "tahn"}),
+    ],
+)
+def test_the_function_refuses_bad_arguments(error, spoilt):
+    with pytest.raises(error):
+        gelu_grn(**{"x": torch.ones(2, 3, 4), "weight": torch.ones(4)} | spoilt)
 
 
 def test_only_x_and_small_tensors_are_saved(device):

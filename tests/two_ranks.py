@@ -1,19 +1,31 @@
 """What each of two gloo ranks checks. `test_distributed.py` starts them."""
 
 import datetime
+import functools
 import itertools
 
+import grn_models
+import grn_sites
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from numba_gelu_sum import GeluGRN, GeluMean, gelu_mean, gelu_rescale, gelu_scatter_sum, gelu_sum
+from numba_gelu_sum import (
+    GeluGRN,
+    GeluMean,
+    fuse_grn,
+    gelu_mean,
+    gelu_rescale,
+    gelu_scatter_sum,
+    gelu_sum,
+)
 
 
 def graph_first(mesh):
@@ -169,6 +181,20 @@ def data_parallel(mesh):
     torch.testing.assert_close([p.grad for p in model.parameters()], expected)
 
 
+def fused_model(mesh):
+    batch = torch.randn(2, *grn_models.IMAGE, dtype=torch.float64)
+    for wrap in (nn.parallel.DistributedDataParallel, functools.partial(fully_shard, mesh=mesh)):
+        fused, plain = grn_sites.pair(grn_models.Block().double())
+        (sum(plain(one).sin().sum() for one in batch) / 2).backward()
+        with grn_sites.fused_calls() as calls:
+            (parallel := wrap(fused))(batch[dist.get_rank()]).sin().sum().backward()
+        found = [getattr(p.grad, "full_tensor", p.grad.clone)() for p in parallel.parameters()]
+        torch.testing.assert_close(found, [p.grad for p in plain.parameters()])
+        assert calls.call_count == 1
+    with pytest.warns(UserWarning, match="norm: its parameters are sharded"):
+        assert fuse_grn(fully_shard(grn_models.Block(), mesh=mesh)) == []
+
+
 def compile_kernels():
     """Once, before the ranks start, since each would otherwise compile them all."""
     x, weight, bias = (torch.ones(2, dtype=torch.float64, requires_grad=True) for _ in range(3))
@@ -182,7 +208,7 @@ def run(rank, rendezvous):
     dist.init_process_group("gloo", f"file://{rendezvous}", timeout, 2, rank)
     mesh = init_device_mesh("cpu", (2,))
     checks = graph_first, compiled, integers, shards, weights_and_bias, flattened, empty_rows
-    for check in (*checks, partial_input, rescaling, data_parallel):
+    for check in (*checks, partial_input, rescaling, fused_model, data_parallel):
         torch.manual_seed(0)
         check(mesh)
         if rank == 0:

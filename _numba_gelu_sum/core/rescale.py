@@ -8,12 +8,13 @@ of it, in one call, for when no gradient needs what lies between them.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from . import jobs
-from .jobs import Job, Reduction, Term, Terms
+from .jobs import Job, Term, Terms
 from .operands import PACKET, Role, View, broadcast, result_shape, working_dtype
+from .passes import Fuses
 from .scratch import Scratch
 
 ROLES = {"outer": Role.INCOMING, "scale": Role.GAIN, "shift": Role.SHIFT, "norm": Role.NORM}
@@ -28,7 +29,7 @@ ARRAYS: dict[str, list[tuple[str, ...]]] = {
     Term.MEAN_SLOPE: [("outer", "scale", "shift")],
     Term.NORM_SLOPE: [("outer", "scale", "shift", "norm")],
     Term.RESPONSE: [("scale",)],  # x is the sums of squares, and the scale is GRN's weight
-    GRN: [("scale", "shift")],
+    GRN: [("scale",), ("scale", "shift")],
 }
 # The others are summed over `dim`.
 STORED = Term.RESCALED, Term.MEAN_SLOPE, Term.NORM_SLOPE, Term.RESPONSE, GRN
@@ -47,7 +48,7 @@ class Step(NamedTuple):
         return max([d for d in range(rank) if d not in self.dim])
 
 
-def jobs_of(views: Mapping[str, View], step: Step, fuses: Callable[[Reduction], bool]) -> list[Job]:
+def jobs_of(views: Mapping[str, View], step: Step, fuses: Fuses) -> list[Job]:
     """A summed step keeps x's rank. SHIFT_SLOPE adds a first axis: the gain's sums, and its own."""
     x, out = views["x"], views["out"]
     if 0 in out.shape:
@@ -79,7 +80,7 @@ def jobs_of(views: Mapping[str, View], step: Step, fuses: Callable[[Reduction], 
     return [first, jobs.reduction(alone, jobs.bare_sum(dtype), step.dim, 1)]
 
 
-def _grn(views: Mapping[str, View], step: Step, fuses: Callable[[Reduction], bool]) -> list[Job]:
+def _grn(views: Mapping[str, View], step: Step, fuses: Fuses) -> list[Job]:
     x, scratch = views["x"], Scratch(views["x"], views["x"].dtype)
     squares, gains = (scratch.take(result_shape(x.shape, step.dim, True)) for _ in range(2))
     return [

@@ -8,6 +8,7 @@ too, since a checkpoint must save the same tensors whether or not its passes are
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
@@ -37,10 +38,20 @@ class _Layer(NamedTuple):
     form: str
 
 
+def check_arguments(weight: Any, bias: Any, eps: Any) -> None:
+    for name, one in (("weight", weight), ("bias", weight if bias is None else bias)):
+        if not isinstance(one, Tensor) or not one.is_floating_point():
+            raise TypeError(
+                f"{name} must be a float tensor, got {getattr(one, 'dtype', type(one))}"
+            )
+    if not isinstance(eps, (float, int, np.floating)):
+        raise TypeError(f"eps must be a number, got {eps!r}")
+
+
 def gelu_grn(
-    x: Any, weight: Tensor, bias: Tensor, eps: float, channels_last: bool, form: str, rank: Any
+    x: Any, weight: Tensor, bias: Any, eps: float, channels_last: bool, form: str, rank: Any
 ) -> Tensor:
-    """`rank` is the only one that x may have, or None. Saved torch.fx graphs name this function."""
+    """Saved torch.fx graphs name this function. In those of 0.3.0, x must have this `rank`."""
     if not isinstance(x, Tensor):
         if isinstance(x, Proxy):
             arguments = x, weight, bias, eps, channels_last, form, rank
@@ -54,19 +65,42 @@ def gelu_grn(
         )
     if axes == 2:  # the norm of one value
         return gelu_grn(x[:, None], weight, bias, eps, True, form, None)[:, 0]
-    if not channels_last:
-        weight, bias = weight.view(-1, *[1] * (axes - 2)), bias.view(-1, *[1] * (axes - 2))
+    layout = weight.numel(), axes, channels_last
+    weight = _along_channels(weight, "weight", *layout)
+    bias = None if bias is None else _along_channels(bias, "bias", *layout)
     spatial = (*(range(1, axes - 1) if channels_last else range(2, axes)),)
     is_plain = not is_dynamo_compiling() and type(x) in PLAIN
     if not is_plain or (intercepted() and not takes_an_autograd_function(x, weight, bias)):
         return _by_rescale(x, weight, bias, _Layer(axis, spatial, eps, form))
-    if not (is_grad_enabled() and (x.requires_grad or weight.requires_grad or bias.requires_grad)):
-        return step(GRN, spatial, form, float(eps), x=x, scale=weight, shift=bias)
+    is_trained = (
+        x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
+    )
+    if not (is_trained and is_grad_enabled()):
+        return step(GRN, spatial, form, float(eps), x=x, scale=weight, **_as_shift(bias))
     layer = _Layer(axis, spatial, float(eps), form)
     return (_by_rescale if x.is_inference() else _record)(x, weight, bias, layer)
 
 
-def _by_rescale(x: Tensor, weight: Tensor, bias: Tensor, layer: _Layer) -> Tensor:
+def _along_channels(
+    parameter: Tensor, name: str, channels: int, rank: int, channels_last: bool
+) -> Tensor:
+    """A view costs the host a node of the graph, so one is made only if it is needed."""
+    shape, later_axes = parameter.shape, 0 if channels_last else rank - 2
+    if parameter.numel() != channels or not (channels in shape or channels == 1):
+        raise ValueError(
+            f"{name} must have one axis of {channels} channels, and any others of size 1, "
+            f"got {tuple(shape)}"
+        )
+    if later_axes < len(shape) <= rank and shape[-1 - later_axes] == channels:
+        return parameter
+    return parameter.view(-1, *[1] * later_axes)
+
+
+def _as_shift(bias: Tensor | None) -> dict[str, Any]:
+    return {} if bias is None else {"shift": bias}
+
+
+def _by_rescale(x: Tensor, weight: Tensor, bias: Any, layer: _Layer) -> Tensor:
     def function(norm: Tensor) -> tuple[Tensor, Tensor]:
         return response(norm, weight, layer.channel_axis, layer.eps), bias
 
@@ -75,12 +109,12 @@ def _by_rescale(x: Tensor, weight: Tensor, bias: Tensor, layer: _Layer) -> Tenso
 
 class _GeluGrn(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, layer: _Layer) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Any, layer: _Layer) -> Tensor:
         _, spatial, eps, form = ctx.layer = layer
         squares = step(SQUARE, spatial, form, x=x)
         scale = step(RESPONSE, spatial, form, eps, x=squares, scale=weight)
         ctx.save_for_backward(x, weight, bias, squares, scale)
-        return step(RESCALED, spatial, form, x=x, scale=scale, shift=bias)
+        return step(RESCALED, spatial, form, x=x, scale=scale, **_as_shift(bias))
 
     @staticmethod
     def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
@@ -88,9 +122,10 @@ class _GeluGrn(torch.autograd.Function):
         x, weight, bias, squares, scale = ctx.saved_tensors
         (axis, spatial, eps, form), (for_x, _, for_bias, _) = ctx.layer, ctx.needs_input_grad
         if is_grad_enabled():  # for a higher derivative, to which the saved norms would be constant
-            inputs = [one.view_as(one).requires_grad_() for one in (x, weight, bias)]
-            result = _by_rescale(inputs[0], inputs[1], inputs[2], ctx.layer)
-            return *torch.autograd.grad(result, inputs, outer, create_graph=True), None
+            given = (x, weight) if bias is None else (x, weight, bias)
+            inputs = [one.view_as(one).requires_grad_() for one in given]
+            result = _by_rescale(inputs[0], inputs[1], [*inputs, None][2], ctx.layer)
+            return (*torch.autograd.grad(result, inputs, outer, create_graph=True), None, None)[:4]
         of_scale, of_bias = scale_and_shift_gradients(x, outer, spatial, form, for_bias)
         norm = squares.sqrt()
         divisor = norm.mean(axis, True).add_(eps)

@@ -162,20 +162,36 @@ def constant_for_dynamo(function: _Function) -> _Function:
     return function
 
 
+def _is_transforming_or_exporting() -> bool:
+    return bool(_transforms() or _jit_tracing() or torch.compiler.is_exporting())
+
+
 @constant_for_dynamo
 def takes_autograd_functions() -> bool:
     """Transforms and forward mode refuse a plain one, and an export loses its backward pass."""
-    others = _transforms() or _forward_ad._current_level >= 0 or _jit_tracing()
-    return not (others or torch.compiler.is_exporting())
+    return _forward_ad._current_level < 0 and not _is_transforming_or_exporting()
 
 
 def takes_an_autograd_function(*tensors: Any) -> bool:
     """The same for one of these tensors, to which forward mode matters only if they are dual."""
     if is_dynamo_compiling() or _forward_ad._current_level < 0:
         return takes_autograd_functions()
-    if _transforms() or _jit_tracing() or torch.compiler.is_exporting():
+    if _is_transforming_or_exporting():
         return False
     return all(one is None or forward_ad.unpack_dual(one).tangent is None for one in tensors)
+
+
+has_global_hooks = _find("torch.nn.modules.module:_has_any_global_hook", _perhaps)
+
+
+@constant_for_dynamo
+def is_traced_call_from(qualified_name: str) -> bool:
+    """Whether the function that Dynamo is tracing was called by one of this name."""
+    try:
+        translator = pkgutil.resolve_name("torch._dynamo.symbolic_convert:InstructionTranslator")
+        return translator.current_tx().output.current_tx.parent.f_code.co_qualname == qualified_name
+    except (AttributeError, ImportError):
+        return False
 
 
 def is_loading_a_graph(proxy: Any) -> bool:

@@ -89,8 +89,10 @@ def _unfused(tensors: Tensors, request: Step, accurate: bool) -> Tensor:
         gains = unfused.response(
             unfused.root(squares), given["scale"], request.channel_axis(z.dim()), request.eps
         )
-        return g * gains + given["shift"] if term == GRN else gains
-    if term == RESCALED:
+        if term == RESPONSE:
+            return gains
+        given["scale"] = gains
+    if term in (RESCALED, GRN):
         return g * given["scale"] + given["shift"] if "shift" in given else g * given["scale"]
     outer = given["outer"]
     if term not in _STORED:
