@@ -485,10 +485,10 @@ class GeluGRN(torch.nn.Module):
         return f"{self.weight.numel()}, eps={self.eps}, {options}"
 
     def forward(self, x: Tensor) -> Tensor:
-        bias, eps, last, form = self.bias, self.eps, self.channels_last, self.approximate
+        weight, bias, eps, last = self.weight, self.bias, self.eps, self.channels_last
         if self.rank:
-            return _grn.gelu_grn(x, self.weight, bias, eps, last, form, self.rank)
-        return gelu_grn(x, self.weight, bias, eps=eps, channels_last=last, approximate=form)
+            return _grn.gelu_grn(x, weight, bias, eps, last, self.approximate, self.rank)
+        return gelu_grn(x, weight, bias, eps=eps, channels_last=last, approximate=self.approximate)
 
 
 def fuse_grn(model: torch.nn.Module) -> list[str]:

@@ -103,7 +103,7 @@ def steps(gpu: Row) -> str:
     return table(["ms; peak MiB", *_CONTENDERS], [*nets, *examples])
 
 
-def blocks(gpu: Row) -> str:
+def other_blocks(gpu: Row) -> str:
     def gain(name: str, part: str) -> float:
         return gains(select(gpu, "blocks", name=name, part=part), "eager", "wall")[0]
 
@@ -243,7 +243,7 @@ def rendered(page: str) -> str:
         "headline": f"{headline(gpu)}\n{small_headline(gpu_host)}",
         "machines": machines(runs),
         "steps": steps(gpu),
-        "blocks": blocks(gpu_host),
+        "blocks": other_blocks(gpu_host),
         "large": large(gpu) + check(gpu_host),
         "graphs": graphs(gpu),
         "loops": loops(gpu_host, cpu_host),
