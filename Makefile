@@ -17,7 +17,7 @@ test-oldest:
 	$(MAKE) test VENV=.venv-oldest REQUIREMENTS=requirements-oldest.txt
 
 fuzz: $(READY)
-	PYTHONPATH=. OMP_WAIT_POLICY=passive $(BIN)/python tests/fuzz.py $(ARGS)
+	PYTHONPATH=.:tests/support OMP_WAIT_POLICY=passive $(BIN)/python tests/fuzz.py $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -35,7 +35,7 @@ notebook: $(READY)
 # Without PyTorch's cache each tensor is its own allocation, so an overrun shows.
 sanitize: $(READY)
 	for tool in memcheck racecheck; do \
-	  PYTHONPATH=. PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool \
+	  PYTHONPATH=.:tests/support PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool \
 	    --error-exitcode 1 --report-api-errors no $(BIN)/python tests/sanitize.py || exit 1; \
 	done
 

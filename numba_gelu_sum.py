@@ -19,20 +19,15 @@ from torch.fx import Proxy
 from torch.overrides import handle_torch_function
 
 from _numba_gelu_sum import explain as _explain
-from _numba_gelu_sum.frontend import arguments as _arguments
-from _numba_gelu_sum.frontend import grn as _grn
-from _numba_gelu_sum.frontend import grouping as _grouping
-from _numba_gelu_sum.frontend import operators as _operators
-from _numba_gelu_sum.frontend import rescaling as _rescaling
+from _numba_gelu_sum.frontend import checks, library
 from _numba_gelu_sum.frontend.backends import plain_kernel
-from _numba_gelu_sum.frontend.fusing import modules as _fused_modules
-from _numba_gelu_sum.frontend.fusing import sites as _sites
-from _numba_gelu_sum.frontend.grouping import Grouping
-from _numba_gelu_sum.frontend.operations.reductions import reduce as _reduce
-from _numba_gelu_sum.frontend.operations.scatters import reduce as _reduce_edges
-from _numba_gelu_sum.frontend.operations.segments import reduce as _reduce_segments
-from _numba_gelu_sum.frontend.plain_input import check_plain_input
+from _numba_gelu_sum.frontend.grn import gelu_grn as _stored_gelu_grn  # only for stored models
+from _numba_gelu_sum.frontend.tensors import check_plain_input
 from _numba_gelu_sum.frontend.torch_internals import is_loading_a_graph, never_traced
+from _numba_gelu_sum.ops import fuse, graphs, grn, rescale
+from _numba_gelu_sum.ops.graphs import Grouping, scatter
+from _numba_gelu_sum.ops.reduce import reduce
+from _numba_gelu_sum.ops.segments import reduce_segments
 
 __version__ = "0.4.0"
 __all__ = [
@@ -60,8 +55,7 @@ __all__ = [
 
 _Dim = SupportsIndex | Sequence[SupportsIndex] | None
 _NOT_PROXIES = {Tensor, torch.nn.Parameter, type(None), int, Grouping}
-_fused_module = _fused_modules.fused_module  # pickles of fused models name it
-cuda: Any  # these two appear when `load_kernel` is first called
+cuda: Any  # The first call of `load_kernel` defines `cuda` and `gelu_sum_kernel`.
 gelu_sum_kernel: Any
 
 
@@ -151,7 +145,7 @@ def gelu_sum(
     if (type(x) is not Tensor or weight is not None or bias is not None) and _fx(x, weight, bias):
         options = {"approximate": approximate, "dtype": dtype, "out": out}
         return _record_in_fx(gelu_sum, x, dim, keepdim, weight=weight, bias=bias, **options)
-    return _reduce(x, 1, dim, keepdim, approximate, nan, dtype, out, weight, bias)
+    return reduce(x, 1, dim, keepdim, approximate, nan, dtype, out, weight, bias)
 
 
 def gelu_mean(
@@ -177,8 +171,8 @@ def gelu_mean(
     if (type(x) is not Tensor or weight is not None or bias is not None) and _fx(x, weight, bias):
         options = {"approximate": approximate, "dtype": dtype, "out": out, "empty": empty}
         return _record_in_fx(gelu_mean, x, dim, keepdim, weight=weight, bias=bias, **options)
-    empty = empty if empty is nan else _arguments.checked_empty(empty)
-    return _reduce(x, None, dim, keepdim, approximate, empty, dtype, out, weight, bias)
+    empty = empty if empty is nan else checks.checked_empty(empty)
+    return reduce(x, None, dim, keepdim, approximate, empty, dtype, out, weight, bias)
 
 
 def gelu_segment_sum(
@@ -208,7 +202,7 @@ def gelu_segment_sum(
         options = dict(approximate=approximate, dtype=dtype, check=check, weight=weight, bias=bias)
         return handle_torch_function(gelu_segment_sum, proxies, x, offsets, **options)
     arrays = {"x": x, "offsets": offsets}
-    return _reduce_segments(arrays, weight, bias, False, approximate, check, 0.0, dtype)
+    return reduce_segments(arrays, weight, bias, False, approximate, check, 0.0, dtype)
 
 
 def gelu_segment_mean(
@@ -230,8 +224,8 @@ def gelu_segment_mean(
     if proxies := _fx(x, offsets, weight, bias):
         options = dict(approximate=approximate, dtype=dtype, check=check, weight=weight, bias=bias)
         return handle_torch_function(gelu_segment_mean, proxies, x, offsets, **options, empty=empty)
-    arrays, empty = {"x": x, "offsets": offsets}, _arguments.checked_empty(empty)
-    return _reduce_segments(arrays, weight, bias, True, approximate, check, empty, dtype)
+    arrays, empty = {"x": x, "offsets": offsets}, checks.checked_empty(empty)
+    return reduce_segments(arrays, weight, bias, True, approximate, check, empty, dtype)
 
 
 def group(index: Tensor, size: int | Tensor) -> Grouping:
@@ -246,7 +240,7 @@ def group(index: Tensor, size: int | Tensor) -> Grouping:
     """
     if proxies := _fx(index, size):
         return handle_torch_function(group, proxies, index, size)
-    return _grouping.group(index, size)
+    return graphs.group(index, size)
 
 
 def gelu_scatter_sum(
@@ -278,7 +272,7 @@ def gelu_scatter_sum(
         options = {"source": source, "weight": weight, "bias": bias, "dtype": dtype}
         options |= {"approximate": approximate}
         return handle_torch_function(gelu_scatter_sum, proxies, x, index, size, **options)
-    return _reduce_edges(x, index, size, source, weight, bias, (False, approximate, 0.0, dtype))
+    return scatter(x, index, size, source, weight, bias, (False, approximate, 0.0, dtype))
 
 
 def gelu_scatter_mean(
@@ -302,8 +296,8 @@ def gelu_scatter_mean(
         options = {"source": source, "weight": weight, "bias": bias, "dtype": dtype}
         options |= {"approximate": approximate, "empty": empty}
         return handle_torch_function(gelu_scatter_mean, proxies, x, index, size, **options)
-    empty = _arguments.checked_empty(empty)
-    return _reduce_edges(x, index, size, source, weight, bias, (True, approximate, empty, dtype))
+    empty = checks.checked_empty(empty)
+    return scatter(x, index, size, source, weight, bias, (True, approximate, empty, dtype))
 
 
 def gelu_rescale(
@@ -331,7 +325,7 @@ def gelu_rescale(
     >>> gelu_rescale(torch.tensor([[8.0, 24.0]]), 1, torch.reciprocal)
     tensor([[0.5000, 1.5000]])
     """
-    return _rescaling.rescale(x, dim, function, statistic, approximate)
+    return rescale.rescale(x, dim, function, statistic, approximate)
 
 
 def gelu_grn(
@@ -357,20 +351,16 @@ def gelu_grn(
     tensor([[[12., 60.]]])
     """
     if proxies := _fx(x, weight, bias):
-        options: dict[str, Any] = {
-            "eps": eps,
-            "channels_last": channels_last,
-            "approximate": approximate,
-        }
-        return handle_torch_function(gelu_grn, proxies, x, weight, bias, **options)
-    _grn.check_arguments(weight, bias, eps)
-    channels_last = _arguments.flag(channels_last, "channels_last")
-    return _grn.gelu_grn(x, weight, bias, eps, channels_last, approximate, None)
+        options: dict[str, Any] = {"channels_last": channels_last, "approximate": approximate}
+        return handle_torch_function(gelu_grn, proxies, x, weight, bias, eps=eps, **options)
+    grn.check_arguments(weight, bias, eps)
+    channels_last = checks.flag(channels_last, "channels_last")
+    return grn.gelu_grn(x, weight, bias, eps, channels_last, approximate)
 
 
 def _fx(*arrays: Any) -> list[Proxy]:
-    """torch.fx's stand-ins among the arrays. It records a call that has any as a whole."""
-    for array in arrays:  # a quick look first, since every call with a weight comes here
+    """The torch.fx proxies among the arrays. A call that has any is recorded as one node."""
+    for array in arrays:  # Every call with a weight comes here, so a quick test goes first.
         if type(array) not in _NOT_PROXIES:
             return [array for array in arrays if isinstance(array, Proxy)]
     return []
@@ -378,7 +368,8 @@ def _fx(*arrays: Any) -> list[Proxy]:
 
 def _record_in_fx(function: Any, x: Any, dim: _Dim, keepdim: bool, **options: Any) -> Any:
     proxies = _fx(x, options["weight"], options["bias"])
-    if isinstance(keepdim, int) and is_loading_a_graph(proxies[0]):  # it may hold a 0 or a 1
+    # This is only so that stored graphs open: before 0.4.0, keepdim could be 0 or 1.
+    if isinstance(keepdim, int) and is_loading_a_graph(proxies[0]):
         keepdim = bool(keepdim)
     return handle_torch_function(function, proxies, x, dim, keepdim, **options)
 
@@ -386,13 +377,14 @@ def _record_in_fx(function: Any, x: Any, dim: _Dim, keepdim: bool, **options: An
 class _GeluReduction(torch.nn.Module):
     def __init__(self, dim: _Dim = 0, keepdim: bool = False, *, approximate: str = "none") -> None:
         super().__init__()
-        axes = _arguments.integers(dim)
+        axes = checks.dim_tuple(dim)
         self.dim = None if dim is None else axes if isinstance(dim, Sequence) else axes[0]
-        self.keepdim = _arguments.checked_keepdim(keepdim)
-        self.approximate = _arguments.checked_form(approximate)
+        self.keepdim = checks.checked_keepdim(keepdim)
+        self.approximate = checks.checked_approximate(approximate)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"keepdim": bool(state["keepdim"])})  # it may be a 0 or a 1
+        """This is only so that stored modules open: before 0.4.0, keepdim could be 0 or 1."""
+        super().__setstate__(state | {"keepdim": bool(state["keepdim"])})
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}, keepdim={self.keepdim}, approximate={self.approximate!r}"
@@ -418,7 +410,7 @@ class GeluMean(_GeluReduction):
     torch.Size([8, 64])
     """
 
-    empty = nan  # for a module that was pickled without it
+    empty = nan  # This default is only so that modules stored without `empty` open.
 
     def __init__(
         self,
@@ -429,7 +421,7 @@ class GeluMean(_GeluReduction):
         empty: float = nan,
     ) -> None:
         super().__init__(dim, keepdim, approximate=approximate)
-        self.empty = _arguments.checked_empty(empty)
+        self.empty = checks.checked_empty(empty)
 
     def extra_repr(self) -> str:
         return super().extra_repr() + ("" if math.isnan(self.empty) else f", empty={self.empty}")
@@ -454,7 +446,8 @@ class GeluGRN(torch.nn.Module):
     """
 
     bias: torch.nn.Parameter | None
-    rank: int | None = None  # in a model that 0.3.0 fused and stored, the only one that x may have
+    # This is only so that models that 0.3.0 fused and stored open. In those, x must have this rank.
+    rank: int | None = None
 
     def __init__(
         self,
@@ -468,11 +461,11 @@ class GeluGRN(torch.nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.eps, self.channels_last = float(eps), _arguments.flag(channels_last, "channels_last")
-        self.approximate = _arguments.checked_form(approximate)
+        self.eps, self.channels_last = float(eps), checks.flag(channels_last, "channels_last")
+        self.approximate = checks.checked_approximate(approximate)
         zeros = torch.zeros(operator.index(channels), device=device, dtype=dtype)
         self.weight = torch.nn.Parameter(zeros)
-        has_bias = _arguments.flag(bias, "bias")
+        has_bias = checks.flag(bias, "bias")
         self.register_parameter("bias", torch.nn.Parameter(zeros.clone()) if has_bias else None)
 
     def reset_parameters(self) -> None:
@@ -486,8 +479,8 @@ class GeluGRN(torch.nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         weight, bias, eps, last = self.weight, self.bias, self.eps, self.channels_last
-        if self.rank:
-            return _grn.gelu_grn(x, weight, bias, eps, last, self.approximate, self.rank)
+        if self.rank:  # Only a stored model has one.
+            return _stored_gelu_grn(x, weight, bias, eps, last, self.approximate, self.rank)
         return gelu_grn(x, weight, bias, eps=eps, channels_last=last, approximate=self.approximate)
 
 
@@ -500,12 +493,12 @@ def fuse_grn(model: torch.nn.Module) -> list[str]:
     Returns:
         The names of the modules whose GELU and GRN were fused.
     """
-    return _sites.fuse(model, GeluGRN)
+    return fuse.fuse(model, GeluGRN)
 
 
 def unfuse_grn(model: torch.nn.Module) -> list[str]:
     """Undo `fuse_grn`, in place. Returns the names of the modules that changed."""
-    return _sites.unfuse(model)
+    return fuse.unfuse(model)
 
 
 def explain(x: Any, dim: _Dim = 0, *, weight: Any = None, bias: Any = None) -> str:
@@ -529,7 +522,13 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 
     The program then runs without this library, at PyTorch's speed and accuracy.
     """
-    return dict(_operators.LOWERED)
+    return dict(library.LOWERED)
+
+
+# These three names exist only so that stored models open: pickles and FX graphs import them.
+_fused_module = fuse.modules.fused_module
+_rescale_statistic = rescale.statistic_alone
+_rescale_result = rescale.rescaled_alone
 
 
 def __getattr__(name: str) -> Any:
@@ -539,7 +538,7 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return [*__all__, "__version__"]
 
 
 if __name__ == "__main__":

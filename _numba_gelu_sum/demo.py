@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 
 from . import reference
-from .frontend import arguments
+from .frontend.checks import DTYPES
 
 
 def main(gelu_sum: Callable[..., Any], explain: Callable[..., str], argv: Sequence[str]) -> int:
@@ -23,7 +23,7 @@ def main(gelu_sum: Callable[..., Any], explain: Callable[..., str], argv: Sequen
     )
     parser.add_argument("--shape", nargs="+", default=["4,14,40"], help="such as 4,14,40")
     parser.add_argument("--dim", nargs="+", default=["0"], help="such as 0, or 1,2, or all")
-    parser.add_argument("--dtype", choices=list(arguments.DTYPES), default="float32")
+    parser.add_argument("--dtype", choices=list(DTYPES), default="float32")
     parser.add_argument("--device", help="by default cuda, if PyTorch can use it, and else cpu")
     options = parser.parse_args(argv)
     with warnings.catch_warnings(record=True) as complaints:
@@ -38,13 +38,15 @@ def main(gelu_sum: Callable[..., Any], explain: Callable[..., str], argv: Sequen
         if device.type == "cuda" and not has_gpu:
             raise ValueError("--device is cuda, but PyTorch finds no CUDA GPU")
         torch.manual_seed(0)
-        x = torch.randn(shape, dtype=arguments.DTYPES[options.dtype], device=device)
+        x = torch.randn(shape, dtype=DTYPES[options.dtype], device=device)
         result = gelu_sum(x, dim)
     except (ValueError, IndexError, RuntimeError, ImportError) as error:
         parser.error(str(error))
 
-    error_share = reference.sum_error(result, x, dim)
-    difference = (result - reference.gelu(x).sum(dim)).abs()
+    exact = reference.exact_sum(reference.gelu(x), dim, x.dtype).view(result.shape)
+    allowed = reference.TOLERANCE[x.dtype] * x.double().abs().sum(dim)
+    error_share = reference.share_of_bound(result, exact, allowed)
+    difference = (result - exact).abs()
     worst = float(difference.max()) if difference.numel() else 0.0
     ours, eager = _microseconds([lambda: gelu_sum(x, dim), lambda: F.gelu(x).sum(dim)], device)
     verdict = "right" if error_share <= 1 else "WRONG"
@@ -71,14 +73,14 @@ def _explain_unused_gpu(complaints: list[str]) -> None:
 
 
 def _driver_with_a_gpu() -> str | None:
-    """The newest CUDA that it supports."""
+    """The newest CUDA version that the driver supports, or None without a driver or a GPU."""
     try:
         driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
         return None
     version = ctypes.c_int()
     if driver.cuInit(0) or driver.cuDriverGetVersion(ctypes.byref(version)):
-        return None  # cuInit fails if no GPU is visible
+        return None  # cuInit fails if no GPU is visible.
     return f"{version.value // 1000}.{version.value % 1000 // 10}"
 
 
@@ -91,7 +93,9 @@ def _integers(words: Sequence[str], flag: str) -> tuple[int, ...]:
 
 
 def _microseconds(calls: Sequence[Callable[[], object]], device: torch.device) -> list[float]:
-    def each(call: Callable[[], object], times: int) -> float:
+    """Each call's median time. The calls take turns, so that drift affects them alike."""
+
+    def seconds_per_call(call: Callable[[], object], times: int) -> float:
         start = time.perf_counter()
         for _ in range(times):
             call()
@@ -99,7 +103,7 @@ def _microseconds(calls: Sequence[Callable[[], object]], device: torch.device) -
             torch.accelerator.synchronize(device)
         return (time.perf_counter() - start) / times
 
-    slowest = max(min(each(call, 1) for _ in range(3)) for call in calls)
+    slowest = max(min(seconds_per_call(call, 1) for _ in range(3)) for call in calls)
     times = max(1, min(1000, int(0.02 / slowest)))
-    rounds = [[each(call, times) for call in calls] for _ in range(9)]
+    rounds = [[seconds_per_call(call, times) for call in calls] for _ in range(9)]
     return [1e6 * statistics.median(column) for column in zip(*rounds, strict=True)]

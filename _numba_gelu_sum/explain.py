@@ -1,27 +1,27 @@
-"""What a call would do, in words."""
+"""`explain`: describes the plan of a `gelu_sum` call in words, without running it."""
 
 import math
 from typing import Any
 
 import torch
 
-from .core import operands, passes, program
-from .core.operands import ITEMSIZE, View
-from .frontend import backends, interfaces, other_arrays, tensors, torch_internals
-from .frontend.arguments import NAMES
+from .core import program
+from .core.layout import ITEMSIZE, View, dense_view
+from .frontend import backends, other_arrays, tensors, torch_internals
+from .frontend.checks import NAMES, view_of
 from .frontend.operation import Call, check_shapes, check_tensors
-from .frontend.operations.reductions import REDUCE
+from .ops.reduce import REDUCE, ReduceOptions, forward_jobs
 
 
 @torch_internals.never_traced
 def explain(x: Any, dim: Any, weight: Any, bias: Any) -> str:
     others = {"weight": weight, "bias": bias}
-    given = {"x": x} | {name: one for name, one in others.items() if one is not None}
-    call = Call(REDUCE, passes.Request(1, dim, False, "none"), None)
+    given = {"x": x} | {name: array for name, array in others.items() if array is not None}
+    call = Call(REDUCE, ReduceOptions(1, dim, False, "none"), None)
     if not isinstance(x, torch.Tensor):
         arrays = other_arrays.describe_all(REDUCE, [*given], [*given.values()])
         named = zip(given, arrays, strict=True)
-        views = {name: interfaces.view_of(name, one.dtype, *one.layout) for name, one in named}
+        views = {name: view_of(name, array.dtype, *array.layout) for name, array in named}
         return _in_words(views, *check_shapes(call, views, views["x"].dtype), arrays[0].device)
     checked = check_tensors(call, given)
     if not tensors.has_kernels(x):
@@ -33,15 +33,15 @@ def explain(x: Any, dim: Any, weight: Any, bias: Any) -> str:
 
 
 def _in_words(inputs: dict[str, View], call: Call, shape: tuple[int, ...], device: int) -> str:
-    (x, *others), request = inputs.values(), call.request
-    out = operands.dense_view("out", NAMES[call.dtype], shape)
+    (x, *others), options = inputs.values(), call.options
+    out = dense_view("out", NAMES[call.dtype], shape)
     where = "cpu" if device == backends.CPU else f"cuda:{device}"
-    lines = {"job": f"{x.shape} {x.dtype} on {where}, dim {request.dim} -> {out.shape}"}
+    lines = {"job": f"{x.shape} {x.dtype} on {where}, dim {options.dim} -> {out.shape}"}
     backend = backends.backend(device)
-    planned = passes.forward(inputs | {"out": out}, request, backend.fuses)
+    planned = forward_jobs(inputs | {"out": out}, options, backend.fuses)
     lines["kernel"], read, scratch = "none; the result is empty", 0, "0 bytes"
     if planned:
-        launch = backend.plan(planned[-1])[0]  # any before it add up weights
+        launch = backend.plan(planned[-1])[0]  # Any earlier jobs only add up weights.
         lines |= launch.describe()
         read = sum(map(_distinct_bytes, inputs.values()))
         scratch = f"{program.partials_start(planned) + launch.partial_bytes:,} bytes"

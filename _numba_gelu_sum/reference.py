@@ -1,10 +1,9 @@
-"""The float64 reference and the promised error bound, for the demo, benchmark and tests.
+"""The float64 reference and the promised error bound, by which the demo checks its result.
 
 It shares no formula with the kernels. `F.gelu` would not do: it is NaN at -inf.
 """
 
 import math
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,200 +14,14 @@ TOLERANCE = {torch.float16: 1e-5, torch.bfloat16: 1e-5, torch.float32: 2e-6, tor
 
 def gelu(x: Tensor, approximate: str = "none") -> Tensor:
     x = x.double()
-    return torch.where(x == -math.inf, 0, x * _gate(x, approximate))
+    return torch.where(x == -math.inf, 0, x * gate(x, approximate))
 
 
-def slope(x: Tensor, approximate: str = "none") -> Tensor:
-    x = x.double().clamp(-50, 50)
-    if approximate == "tanh":
-        steepness = 2 * math.sqrt(2 / math.pi) * (1 + 3 * 0.044715 * x * x)
-        density = _gate(x, approximate) * _gate(-x, approximate) * steepness
-    else:
-        density = torch.exp(-x * x / 2) / math.sqrt(2 * math.pi)
-    return _gate(x, approximate) + x * density
+def exact_sum(terms: Tensor, dim: Any, judged: torch.dtype) -> Tensor:
+    """Sum over `dim`, with keepdim, accurately enough to judge a result of dtype `judged`.
 
-
-def sum_error(
-    result: Tensor,
-    x: Tensor,
-    dim: Any = 0,
-    *,
-    approximate: str = "none",
-    mean: bool = False,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    empty: float = math.nan,
-) -> float:
-    """The worst error of `result` as a fraction of the bound: it is right up to 1."""
-    z, size, w = _operands(x, weight, bias)
-    exact = _sum(_masked(w, gelu(z, approximate)), dim, x.dtype)
-    size = (w.abs() * size).sum(dim, True)
-    total = _sum(w.expand(x.shape), dim, x.dtype) if mean else w.new_ones(())
-    exact = torch.where(total == 0, empty, exact / total)
-    return _error(
-        result.reshape(exact.shape), exact, TOLERANCE[x.dtype] * size.div(total).abs().nan_to_num(0)
-    )
-
-
-def gradient_error(
-    result: Tensor,
-    x: Tensor,
-    incoming: Tensor,
-    dim: Any = 0,
-    *,
-    approximate: str = "none",
-    mean: bool = False,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    of: str = "x",
-) -> float:
-    """The same for the gradient `of` "x", "weight" or "bias"."""
-    z, size, w = _operands(x, weight, bias)
-    total = _sum(w.expand(x.shape), dim, x.dtype)
-    share = incoming.detach().double().reshape(total.shape) / (total if mean else 1)
-    if of == "weight":
-        exact = gelu(torch.where((w == 0) & ~z.isfinite(), 0, z), approximate)
-        if mean:
-            share, total = torch.where(total == 0, 0, share), torch.where(total == 0, 1, total)
-            exact = exact - _sum(_masked(w, exact), dim, x.dtype) / total
-            size = size + (w.abs() * size).sum(dim, keepdim=True) / total.abs()
-        exact, size = share * exact, share.abs() * size
-    else:
-        exact, size = _masked(w, share * slope(z, approximate)), _masked(w, share).abs()
-    exact, size = _shared_sums(exact, size, result.shape, x)
-    return _error(result, exact, TOLERANCE[x.dtype] * size)
-
-
-def rescale_errors(
-    x: Tensor, dim: Any, found: Mapping[str, Tensor], statistic: str, approximate: str = "none"
-) -> dict[str, float]:
-    """`sum_error` for each pass of `gelu_rescale`, given what that pass was given.
-
-    `found` has the "statistic", "scale", "result" and any "shift". Their gradients, and x's, may
-    follow as "of statistic" and so on.
-    """
-    got = {name: tensor.detach().double() for name, tensor in found.items()}
-    (z, size, _), s, scale = _operands(x, None, None), got["statistic"], got["scale"]
-    g, count = gelu(z, approximate), _sum(z.new_ones(()).expand_as(z), dim, x.dtype)
-    if statistic == "mean":
-        wanted = {"statistic": (_sum(g, dim, x.dtype) / count, size.sum(dim, True) / count)}
-    else:
-        wanted = {"statistic": (_sum(g * g, dim, x.dtype).sqrt(), (size**2).sum(dim, True).sqrt())}
-    shift = got.get("shift", z.new_zeros(()))
-    wanted["result"] = g * scale + shift, size * scale.abs() + shift.abs()
-    if "of result" in got:
-        outer, pull = got["of result"], got.get("of statistic", z.new_zeros(()))
-        wanted["of scale"] = _shared_sums(outer * g, outer.abs() * size, scale.shape, x)
-        wanted["of shift"] = _shared_sums(outer, outer.abs(), shift.shape, x)
-        pull = pull / count if statistic == "mean" else torch.where(s == 0, 0, pull / s)
-        through, reach = (
-            (pull, pull.abs()) if statistic == "mean" else (pull * g, pull.abs() * size)
-        )
-        exact = slope(z, approximate) * (outer * scale + through)
-        wanted["of x"] = exact, (outer * scale).abs() + reach
-    return {
-        name: _error(found[name], exact, TOLERANCE[x.dtype] * bound.nan_to_num(0))
-        for name, (exact, bound) in wanted.items()
-        if name in found
-    }
-
-
-def segment_error(
-    result: Tensor, x: Tensor, offsets: Tensor, empty: float = math.nan, **options: Any
-) -> float:
-    """`sum_error` for the worst segment. The mean of an empty one must be `empty`."""
-    worst, empty = 0.0, empty if options.get("mean") else 0
-    for segments, rows in _by_length(offsets):
-        got = result[segments]
-        if rows.numel():
-            worst = max(worst, sum_error(got, x[rows], 1, **options))
-        elif not got.isclose(got.new_tensor(empty), 0, 0, equal_nan=True).all():
-            return math.inf
-    return worst
-
-
-def segment_gradient_error(
-    result: Tensor, x: Tensor, offsets: Tensor, incoming: Tensor, **options: Any
-) -> float:
-    """`gradient_error` for the worst segment. Rows outside them all must have 0."""
-    if result[: offsets[0]].any() or result[offsets[-1] :].any():
-        return math.inf
-    errors = (
-        gradient_error(result[rows], x[rows], incoming[segments], 1, **options)
-        for segments, rows in _by_length(offsets)
-    )
-    return max(errors, default=0.0)
-
-
-def edge_errors(
-    found: Mapping[str, Tensor],
-    given: Mapping[str, Tensor],
-    approximate: str = "none",
-    mean: bool = False,
-    empty: float = 0.0,
-) -> dict[str, float]:
-    """`sum_error` for a scatter's "result", and for the gradients that `found` has beside it.
-
-    `given` has x, the index and any source, weight, bias and incoming gradient. An edge whose
-    index is negative lies in no segment.
-    """
-    x, index, source = given["x"], given["index"].long(), given.get("source")
-    z, size, w = _operands(x if source is None else x[source], *map(given.get, ("weight", "bias")))
-    inside, rows = (index >= 0).view(-1, *[1] * (x.dim() - 1)), len(found["result"])
-    w, index = torch.where(inside, w, 0).expand_as(z), index.clamp(min=0)
-
-    def add_at(where: Tensor, terms: Tensor, rows: int = rows) -> Tensor:
-        zeros = terms.new_zeros(rows + 1, *terms.shape[1:])
-        grid = (4 * zeros.index_add(0, where, terms.abs())).log2().ceil().exp2().nan_to_num(0, 0)
-        coarse = terms + grid[where] - grid[where]  # as in `_sum`
-        rest = (terms - coarse).nan_to_num(0)
-        return (zeros.index_add(0, where, coarse) + zeros.index_add(0, where, rest))[:rows]
-
-    g = gelu(torch.where((w == 0) & ~z.isfinite(), 0, z), approximate)
-    total = add_at(index, w) if mean else w.new_ones(rows, *x.shape[1:])
-    divisor = torch.where(total == 0, math.inf, total)
-    centre, reach = add_at(index, _masked(w, g)) / divisor, add_at(index, w.abs() * size) / divisor
-    wanted = {"result": (torch.where(total == 0, empty, centre), reach.abs())}
-    if "incoming" in given:
-        share = torch.where(total == 0, 0, given["incoming"].double() / divisor)
-        share, centre, reach = (
-            torch.cat([t, t.new_zeros(1, *t.shape[1:])])[index] for t in (share, centre, reach)
-        )
-        share = torch.where(inside, share, 0)
-        terms = _masked(w, share * slope(z, approximate)), _masked(w, share).abs()
-        wanted["x"] = terms
-        if source is not None:
-            wanted["x"] = add_at(source, terms[0], len(x)), add_at(source, terms[1], len(x))
-        if "bias" in found:
-            wanted["bias"] = _shared_sums(*terms, given["bias"].shape, z.to(x.dtype))
-        if "weight" in found:
-            terms = share * (g - mean * centre), share.abs() * (size + mean * reach.abs())
-            wanted["weight"] = _shared_sums(*terms, given["weight"].shape, z.to(x.dtype))
-    return {n: _error(found[n], wanted[n][0], TOLERANCE[x.dtype] * wanted[n][1]) for n in found}
-
-
-def _by_length(offsets: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """The segments of each length, and a matrix of their rows."""
-    lengths = offsets.diff()
-    for length in lengths.unique().tolist():
-        (segments,) = torch.where(lengths == length)
-        yield segments, offsets[segments, None] + torch.arange(length, device=offsets.device)
-
-
-def _operands(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> tuple[Tensor, ...]:
-    """x + bias, abs(x) + abs(bias) where that is finite, and the weight, all in float64."""
-    z = x.detach().double()
-    size, w = z.abs(), z.new_ones(()) if weight is None else weight.detach().double()
-    if bias is not None:
-        b = bias.detach().double()
-        z, size = z + b, size + b.abs()
-    return z, size.nan_to_num(0, 0), w
-
-
-def _sum(terms: Tensor, dim: Any, judged: torch.dtype) -> Tensor:
-    """Keeps `dim`. PyTorch's own sum can drift by more than the bound for float64.
-
-    So each term is split into a part so coarse that every sum of those is exact, and a tiny rest.
+    PyTorch's own sum can drift by more than the bound for float64. So each term is split into a
+    part so coarse that any sum of such parts is exact, and a tiny remainder.
     """
     if judged != torch.float64:
         return terms.sum(dim, True)
@@ -217,29 +30,19 @@ def _sum(terms: Tensor, dim: Any, judged: torch.dtype) -> Tensor:
     return coarse.sum(dim, True) + (terms - coarse).nan_to_num(0).sum(dim, True)
 
 
-def _shared_sums(terms: Tensor, sizes: Tensor, shape: Any, x: Tensor) -> tuple[Tensor, Tensor]:
-    """Both, added up over the elements of x that share one of an operand with this shape."""
-    padded = (1,) * (x.dim() - len(shape)) + shape
-    terms, sizes = terms.expand(x.shape), sizes.expand(x.shape)
-    if shared := [d for d, length in enumerate(padded) if length != x.shape[d]]:
-        terms, sizes = _sum(terms, shared, x.dtype), sizes.sum(shared, True)
-    return terms.reshape(shape), sizes.reshape(shape)
-
-
-def _masked(weight: Tensor, terms: Tensor) -> Tensor:
-    return torch.where(weight == 0, 0, weight * terms)
-
-
-def _gate(x: Tensor, approximate: str) -> Tensor:
+def gate(x: Tensor, approximate: str) -> Tensor:
+    """The factor by which GELU multiplies x."""
     if approximate == "tanh":
         return torch.sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))
     return torch.erfc(-x / math.sqrt(2)) / 2
 
 
-def _error(result: Tensor, exact: Tensor, allowed: Tensor) -> float:
+def share_of_bound(result: Tensor, exact: Tensor, allowed: Tensor) -> float:
+    """The worst ratio of an error to `allowed` plus one rounding. Up to 1, the result is right."""
     info, result = torch.finfo(result.dtype), result.detach()
     rounding = info.eps / 2 * (exact.abs() + allowed).clamp(min=info.tiny)
-    lost = torch.finfo(torch.promote_types(result.dtype, torch.float32)).tiny
-    ratio = ((result - exact).abs() / (allowed + rounding + lost)).nan_to_num(math.inf, math.inf)
+    underflow = torch.finfo(torch.promote_types(result.dtype, torch.float32)).tiny
+    bound = allowed + rounding + underflow
+    ratio = ((result - exact).abs() / bound).nan_to_num(math.inf, math.inf)
     same = (result == exact.to(result.dtype)) & result.isinf() | result.isnan() & exact.isnan()
     return float(ratio.masked_fill(same, 0).max()) if ratio.numel() else 0.0

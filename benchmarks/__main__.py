@@ -19,8 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
-from _numba_gelu_sum import reference
-from _numba_gelu_sum.core.operands import ceil_div
+from _numba_gelu_sum.core.layout import ceil_div
 from _numba_gelu_sum.numerics.coefficients import FITS
 from numba_gelu_sum import __version__, explain, gelu_sum
 
@@ -30,6 +29,7 @@ from . import (
     examples,
     graphs,
     loops,
+    reference,
     rescale,
     routes,
     segments,
@@ -82,7 +82,7 @@ def contenders(
     return functions
 
 
-def in_pieces(case: Case, x: Tensor, incoming: Tensor, outcome: Tensor) -> Iterator[Piece]:
+def in_pieces(case: Case, x: Tensor, grad_output: Tensor, outcome: Tensor) -> Iterator[Piece]:
     """Matching slices of the three, along a kept axis."""
     kept = [d for d in range(x.dim()) if d not in case.dim]
     axis = max(kept, key=lambda d: x.shape[d], default=0)
@@ -90,7 +90,7 @@ def in_pieces(case: Case, x: Tensor, incoming: Tensor, outcome: Tensor) -> Itera
     broadcast = [1 if d in case.dim else size for d, size in enumerate(x.shape)]
     tensors = (
         x.detach(),
-        incoming.view(broadcast),
+        grad_output.view(broadcast),
         outcome if case.backward else outcome.view(broadcast),
     )
     return zip(*(t.chunk(pieces, axis) for t in tensors), strict=True)
@@ -100,7 +100,7 @@ def check_peer(case: Case, name: str, piece: Piece) -> None:
     """A peer must only be computing the same thing."""
     part, weight, got = piece
     if case.backward:
-        exact = reference.slope(part, case.form) * weight
+        exact = reference.derivative(part, case.form) * weight
     else:
         exact = reference.gelu(part, case.form).sum(case.dim, True)
     if not (got - exact.to(got.dtype)).nan_to_num().double().norm() <= 0.05 * exact.norm():
@@ -121,18 +121,18 @@ def check_ours(case: Case, pieces: Iterator[Piece]) -> None:
 def run_case(case: Case, device: str, copy_rate: float, with_compile: bool) -> dict[str, Any]:
     copies = min(ceil_div(_ROTATED_BYTES, case.x_bytes), 64) if device == "cuda" else 1
     inputs = [case.tensor(device) for _ in range(copies)]
-    incoming = torch.randn_like(inputs[0].sum(case.dim), memory_format=torch.contiguous_format)
+    grad_output = torch.randn_like(inputs[0].sum(case.dim), memory_format=torch.contiguous_format)
 
     def prepared(function: Callable[[Tensor], Tensor]) -> Callable[[], Tensor]:
         rotation = itertools.cycle(inputs)
         if case.backward:
-            return lambda: step(function, next(rotation), incoming, True)
+            return lambda: step(function, next(rotation), grad_output, True)
         return lambda: function(next(rotation))
 
     functions = contenders(case, device, with_compile)
     calls: dict[str, Any] = {name: prepared(function) for name, function in functions.items()}
     for name, call in calls.items():
-        pieces = in_pieces(case, inputs[0], incoming, call().contiguous())
+        pieces = in_pieces(case, inputs[0], grad_output, call().contiguous())
         if name == "ours":
             check_ours(case, pieces)
         else:
@@ -142,7 +142,7 @@ def run_case(case: Case, device: str, copy_rate: float, with_compile: bool) -> d
         calls["sum"] = prepared(lambda x: x.sum(case.dim))  # what reading x takes
     if device == "cuda" and case.group == "small":
         fresh = case.tensor(device)  # autograd ties a leaf to the stream of its first use
-        eager = functools.partial(step, functions["eager"], fresh, incoming, case.backward)
+        eager = functools.partial(step, functions["eager"], fresh, grad_output, case.backward)
         calls["CUDA graph"] = timing.as_graph(eager)
     # A small call's time is the host's, which is far noisier than the GPU's.
     results = timing.measure(calls, device, rounds=41 if case.group == "small" else 7)

@@ -54,9 +54,9 @@ class Case(NamedTuple):
 
 
 def step(
-    function: Callable[[Tensor], Tensor], x: Tensor, incoming: Tensor, backward: bool
+    function: Callable[[Tensor], Tensor], x: Tensor, grad_output: Tensor, backward: bool
 ) -> Tensor:
-    return torch.autograd.grad(function(x), x, incoming)[0] if backward else function(x)
+    return torch.autograd.grad(function(x), x, grad_output)[0] if backward else function(x)
 
 
 def agrees(got: Tensor, wanted: Tensor) -> bool:

@@ -9,10 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from _numba_gelu_sum import reference
 from numba_gelu_sum import gelu_scatter_sum, group
 
-from . import timing
+from . import reference, timing
 from .cases import agrees
 
 _CHECKED_ELEMENTS = 1 << 22
@@ -76,7 +75,7 @@ def run_case(
     row = (heads, case.width // heads) if heads else (case.width,)
     shapes = [(nodes, *row), (case.edges, *row), (case.edges, heads, 1)][: 3 if heads else 2]
     inputs = [torch.randn(s, dtype=real, device=device, requires_grad=backward) for s in shapes]
-    incoming = torch.randn_like(inputs[0])
+    grad_output = torch.randn_like(inputs[0])
     functions: dict[str, Callable[..., Tensor]] = {
         "ours": functools.partial(_fused, [group(ends, nodes) for ends in edge_index]),
         "plain indices": functools.partial(_fused, edge_index),
@@ -89,7 +88,7 @@ def run_case(
 
     def step(function: Callable[..., Tensor]) -> list[Tensor]:
         result = function(*inputs)
-        return [result, *(torch.autograd.grad(result, inputs, incoming) if backward else ())]
+        return [result, *(torch.autograd.grad(result, inputs, grad_output) if backward else ())]
 
     calls = {name: functools.partial(step, function) for name, function in functions.items()}
     _check(calls, edge_index, inputs)

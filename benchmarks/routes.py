@@ -118,10 +118,12 @@ def _routes(device: str, seed: int, with_compile: bool) -> Iterator[tuple[str, C
 def _in_a_long_step(device: str) -> dict[str, float]:
     """A model wakes autograd's thread only once, however many calls it makes."""
     xs = [torch.randn(4, 14, 40, device=device, requires_grad=True) for _ in range(50)]
-    incoming = torch.randn(14, 40, device=device)
+    grad_output = torch.randn(14, 40, device=device)
 
     def step(function: Callable[[Tensor], Tensor], length: int) -> object:
-        return torch.autograd.grad([*map(function, xs[:length])], xs[:length], [incoming] * length)
+        return torch.autograd.grad(
+            [*map(function, xs[:length])], xs[:length], [grad_output] * length
+        )
 
     functions: dict[str, Any] = {"ours": gelu_sum, "eager": lambda x: F.gelu(x).sum(0)}
     calls = {

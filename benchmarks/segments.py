@@ -9,10 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from _numba_gelu_sum import reference
 from numba_gelu_sum import gelu_segment_sum
 
-from . import timing
+from . import reference, timing
 from .cases import agrees, step
 
 _CHECKED_SEGMENTS, _CHECKED_ELEMENTS = 200, 1 << 24
@@ -61,12 +60,15 @@ def measure_check(device: str, elements: int = 1 << 27) -> Iterator[dict[str, An
     """The default check makes the host wait, so only the wall clock can time it."""
     for case, backward in itertools.product(cases(elements)[:3], (False, True)):
         lengths = case.draw_lengths(elements // case.width).to(device)
-        offsets, incoming = F.pad(lengths.cumsum(0), (1, 0)), torch.randn(len(lengths), case.width)
+        offsets, grad_output = (
+            F.pad(lengths.cumsum(0), (1, 0)),
+            torch.randn(len(lengths), case.width),
+        )
         x = torch.randn(int(offsets[-1]), case.width, device=device, requires_grad=backward)
         calls = {}
         for name, check in (("checked", True), ("unchecked", False)):
             function = functools.partial(gelu_segment_sum, offsets=offsets, check=check)
-            calls[name] = functools.partial(step, function, x, incoming.to(device), backward)
+            calls[name] = functools.partial(step, function, x, grad_output.to(device), backward)
         results = timing.measure(calls, device, 15, device_time=False)
         yield {"group": "check", "lengths": case.lengths, "backward": backward, "results": results}
 
@@ -80,10 +82,10 @@ def run_case(
     offsets, index = F.pad(lengths.cumsum(0), (1, 0)), torch.repeat_interleave(lengths)
     row = (case.width,) if case.width > 1 else ()
     x = torch.randn(len(index), *row, dtype=real, device=device, requires_grad=backward)
-    incoming = x.new_empty(len(lengths), *row).normal_()
+    grad_output = x.new_empty(len(lengths), *row).normal_()
 
     def index_add(x: Tensor) -> Tensor:
-        return x.new_zeros(incoming.shape).index_add_(0, index, F.gelu(x))
+        return x.new_zeros(grad_output.shape).index_add_(0, index, F.gelu(x))
 
     functions: dict[str, Callable[[Tensor], Tensor]] = {
         "ours": lambda x: gelu_segment_sum(x, offsets, check=False),
@@ -95,10 +97,10 @@ def run_case(
         )
         functions |= timing.compiled_peers(index_add, device)
 
-    calls = {n: functools.partial(step, f, x, incoming, backward) for n, f in functions.items()}
-    _check(calls, x, offsets, incoming if backward else None)
+    calls = {n: functools.partial(step, f, x, grad_output, backward) for n, f in functions.items()}
+    _check(calls, x, offsets, grad_output if backward else None)
     times = timing.measure(calls, device)
-    least_bytes = (x.nbytes + incoming.nbytes) * (1 + backward) + x.nbytes * backward
+    least_bytes = (x.nbytes + grad_output.nbytes) * (1 + backward) + x.nbytes * backward
     return {
         "group": "segments",
         **case._asdict(),
@@ -120,19 +122,19 @@ def summary(row: dict[str, Any]) -> str:
     return f"{job}: floor {row['floor']:.1f}  {'  '.join(times)} us"
 
 
-def _check(calls: dict[str, Any], x: Tensor, offsets: Tensor, incoming: Tensor | None) -> None:
+def _check(calls: dict[str, Any], x: Tensor, offsets: Tensor, grad_output: Tensor | None) -> None:
     """Ours must keep its bound on the first segments, and every peer must agree on the whole.
 
     Not in a half forward pass, where a peer's sums stop growing.
     """
     ours, first = calls["ours"](), offsets[: _CHECKED_SEGMENTS + 1]
     first = first[first * x[0].numel() <= _CHECKED_ELEMENTS]
-    if incoming is None:
+    if grad_output is None:
         error = reference.segment_error(ours, x, first)
     else:
-        error = reference.segment_gradient_error(ours[: first[-1]], x, first, incoming)
+        error = reference.segment_gradient_error(ours[: first[-1]], x, first, grad_output)
     if error > 1:
         raise ArithmeticError(f"our result is {error:.3g} times the bound")
-    for name, call in calls.items() if incoming is not None or x.itemsize > 2 else ():
+    for name, call in calls.items() if grad_output is not None or x.itemsize > 2 else ():
         if not agrees(call(), ours):
             raise ArithmeticError(f"{name} disagrees with us")

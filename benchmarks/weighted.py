@@ -11,10 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from _numba_gelu_sum import reference
 from numba_gelu_sum import gelu_mean, gelu_sum
 
-from . import timing
+from . import reference, timing
 from .cases import CPU_MEDIUM, Case, agrees, random_job
 
 Operands = dict[str, Tensor]
@@ -95,7 +94,7 @@ def run_case(
 ) -> dict[str, Any]:
     dense = Case("weighted", case.shape, case.dim, dtype, case.layout, backward=backward)
     x, dim, mean = dense.tensor(device), case.dim, case.kind == "bias"
-    operands, incoming = case.operands(x), torch.randn_like(x.sum(dim).contiguous())
+    operands, grad_output = case.operands(x), torch.randn_like(x.sum(dim).contiguous())
     trained = {name: t for name, t in {"x": x, **operands}.items() if t.requires_grad}
 
     def eager(x: Tensor, weight: Any = None, bias: Any = None) -> Tensor:
@@ -111,11 +110,13 @@ def run_case(
 
     def call(function: Callable[..., Tensor]) -> Operands:
         result = function(x, **operands)
-        gradients = torch.autograd.grad(result, [*trained.values()], incoming) if backward else ()
+        gradients = (
+            torch.autograd.grad(result, [*trained.values()], grad_output) if backward else ()
+        )
         return {"result": result, **dict(zip(trained, gradients, strict=True))}
 
     calls = {name: functools.partial(call, function) for name, function in functions.items()}
-    _check(case, x, operands, incoming, calls)
+    _check(case, x, operands, grad_output, calls)
     times = timing.measure(calls, device)
     return {
         "group": "weighted",
@@ -128,7 +129,7 @@ def run_case(
 
 
 def _check(
-    case: Weighted, x: Tensor, operands: Operands, incoming: Tensor, calls: dict[str, Any]
+    case: Weighted, x: Tensor, operands: Operands, grad_output: Tensor, calls: dict[str, Any]
 ) -> None:
     """Ours must keep its bound on a slice, and every peer must agree with ours on the whole."""
     ours, rows = calls["ours"](), ... if 0 in case.dim else slice(math.ceil(len(x) / 32))
@@ -137,7 +138,9 @@ def _check(
     errors = [reference.sum_error(ours["result"][rows], x[rows], case.dim, **options)]
     if "x" in ours:
         errors += [
-            reference.gradient_error(ours["x"][rows], x[rows], incoming[rows], case.dim, **options)
+            reference.gradient_error(
+                ours["x"][rows], x[rows], grad_output[rows], case.dim, **options
+            )
         ]
     if max(errors) > 1:
         raise ArithmeticError(f"our result is {max(errors):.3g} times the bound for {case}")

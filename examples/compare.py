@@ -15,14 +15,19 @@ sys.path.insert(0, str(Path(__file__).parent.parent))  # so that a checkout need
 from benchmarks import timing
 
 
-def compare(model: nn.Module, batch: Callable[[int], Sequence[Any]], full_size: int) -> None:
-    """`model(*batch(size), fused=...)` computes the same thing both ways."""
+def compare(
+    model: nn.Module, batch: Callable[[int], Sequence[Any]], full_size: int, argv: list[str]
+) -> dict[str, dict[str, float]]:
+    """Prints and returns each step's time and peak memory.
+
+    `model(*batch(size), fused=...)` must compute the same thing both ways.
+    """
     parser = argparse.ArgumentParser(description=sys.modules["__main__"].__doc__)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--dtype", choices=["float64", "float32", "bfloat16", "float16"])
     parser.add_argument("--batch", type=int, help=f"by default {full_size} on a GPU, and else 2")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
-    options = parser.parse_args()
+    options = parser.parse_args(argv)
     device = options.device
     dtype = options.dtype or ("bfloat16" if device == "cuda" else "float32")
     size = options.batch or (full_size if device == "cuda" else 2)
@@ -59,10 +64,13 @@ def compare(model: nn.Module, batch: Callable[[int], Sequence[Any]], full_size: 
 
     where = torch.cuda.get_device_name() if device == "cuda" else "the CPU"
     print(f"A forward and backward pass, batch {size}, {dtype}, on {where}:")
+    figures = {}
     for name, times in timing.measure(steps, device, rounds=5).items():
         peak = timing.peak_bytes(steps[name]) if device == "cuda" else _cpu_peak(steps[name])
         milliseconds = times.get("device", times["wall"]) / 1e3
         print(f"  {name:15} time {milliseconds:8.3f} ms   peak memory {peak / 2**20:8.1f} MiB")
+        figures[name] = {"ms": round(milliseconds, 3), "MiB": round(peak / 2**20, 1)}
+    return figures
 
 
 def _is_float(given: Any) -> bool:

@@ -1,5 +1,7 @@
 """A convolution, GELU and a global mean: KernelBench's level 2, problem 67."""
 
+import sys
+
 import torch
 import torch.nn.functional as F
 from compare import compare
@@ -25,5 +27,9 @@ def batch(size: int) -> tuple[Tensor]:
     return (torch.randn(size, 8, 256, 256).contiguous(memory_format=torch.channels_last),)
 
 
+def main(argv: list[str]) -> dict[str, dict[str, float]]:
+    return compare(ConvPool(), batch, full_size=128, argv=argv)
+
+
 if __name__ == "__main__":
-    compare(ConvPool(), batch, full_size=128)
+    main(sys.argv[1:])

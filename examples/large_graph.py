@@ -1,5 +1,7 @@
 """A GINE layer on an unsorted `edge_index`: each node adds up `gelu(neighbour + edge)`."""
 
+import sys
+
 import torch
 import torch.nn.functional as F
 from compare import compare
@@ -43,5 +45,9 @@ def batch(size: int) -> tuple[Tensor, Tensor, Tensor, Grouping, Grouping]:
     return nodes, edges, edge_index, sources, targets
 
 
+def main(argv: list[str]) -> dict[str, dict[str, float]]:
+    return compare(Layer(), batch, full_size=64, argv=argv)
+
+
 if __name__ == "__main__":
-    compare(Layer(), batch, full_size=64)
+    main(sys.argv[1:])

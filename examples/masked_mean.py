@@ -1,5 +1,7 @@
 """The mean over each set of a padded batch, as in Deep Sets."""
 
+import sys
+
 import torch
 import torch.nn.functional as F
 from compare import compare
@@ -31,5 +33,9 @@ def batch(size: int) -> tuple[Tensor, Tensor]:
     return torch.randn(size, LONGEST, FEATURES), torch.arange(LONGEST) < lengths
 
 
+def main(argv: list[str]) -> dict[str, dict[str, float]]:
+    return compare(SetClassifier(), batch, full_size=256, argv=argv)
+
+
 if __name__ == "__main__":
-    compare(SetClassifier(), batch, full_size=256)
+    main(sys.argv[1:])

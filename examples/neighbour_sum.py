@@ -1,5 +1,7 @@
 """A masked sum of messages over each residue's neighbours, as in ProteinMPNN."""
 
+import sys
+
 import torch
 import torch.nn.functional as F
 from compare import compare
@@ -34,5 +36,9 @@ def batch(size: int) -> tuple[Tensor, Tensor]:
     return torch.randn(*shape, 3 * HIDDEN), torch.rand(shape) > 0.1
 
 
+def main(argv: list[str]) -> dict[str, dict[str, float]]:
+    return compare(Messages(), batch, full_size=16, argv=argv)
+
+
 if __name__ == "__main__":
-    compare(Messages(), batch, full_size=16)
+    main(sys.argv[1:])

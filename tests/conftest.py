@@ -1,18 +1,16 @@
 import contextlib
 import importlib
 import os
-import pkgutil
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
+from checkout import ROOT, import_without
 from hypothesis import HealthCheck, settings
 
-ROOT = Path(__file__).parent.parent
 # Its thread for a GPU aborts a process that exits just after a backward pass: pytorch#38228.
 LET_AUTOGRAD_FINISH = "\nimport time\ntime.sleep(0.1)\n"
 
@@ -25,18 +23,6 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-
-
-def import_without(missing):
-    """Import the library as if PyTorch lacked each private name for which `missing` is true."""
-    assert "numba_gelu_sum" not in sys.modules
-    resolve = pkgutil.resolve_name
-
-    def resolve_unless_missing(name):
-        return resolve(f"{name}_is_gone" if name.startswith("torch") and missing(name) else name)
-
-    with mock.patch.object(pkgutil, "resolve_name", resolve_unless_missing):
-        return importlib.import_module("numba_gelu_sum")
 
 
 def compile_for(capability):
@@ -83,6 +69,13 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.fixture
+def fresh_compiler():
+    torch.compiler.reset()
+    yield
+    torch.compiler.reset()
+
+
+@pytest.fixture
 def device(request):
     from cases import tuned
 
@@ -110,7 +103,9 @@ def python(tmp_path):
     def run(script, *flags, **environment):
         path = tmp_path / f"script{abs(hash(script))}.py"
         path.write_text(textwrap.dedent(script) + LET_AUTOGRAD_FINISH * torch.cuda.is_available())
-        search = os.pathsep.join([str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
+        search = os.pathsep.join(
+            [str(ROOT), str(ROOT / "tests" / "support"), os.environ.get("PYTHONPATH", "")]
+        )
         done = subprocess.run(
             [sys.executable, *flags, path],
             env={**os.environ, "PYTHONPATH": search, **environment},
@@ -127,4 +122,5 @@ def python(tmp_path):
 @pytest.fixture
 def emulator():
     pytest.importorskip("numba_cuda", reason="needs numba-cuda")
-    return pytest.importorskip("emulator")
+    pytest.importorskip("greenlet", reason="needs greenlet")
+    return importlib.import_module("emulator")

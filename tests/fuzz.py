@@ -23,7 +23,7 @@ from fuzz_programs import Program
 from fuzz_sequences import Sequence
 from routes import DIRECT, Routes
 
-from _numba_gelu_sum import reference
+from benchmarks import reference
 from numba_gelu_sum import gelu_mean, gelu_sum
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
@@ -68,7 +68,7 @@ class Case:
         draw = self.draw
         shares = [draw.uniform(0.1, 1) ** 2 for _ in range(draw.choice([1, 2, 2, 3, 3, 3, 4, 5]))]
         shape = [round(elements ** (share / sum(shares))) for share in shares]
-        if draw.random() < 0.5:  # whole packets, as most real sizes are
+        if draw.random() < 0.5:  # whole vectors, as most real sizes are
             shape = [size // 8 * 8 or size for size in shape]
         if draw.random() < 0.03:
             shape[draw.randrange(len(shape))] = 0
@@ -145,23 +145,23 @@ class Case:
             own = [1 if d in self.dim else self.draw.choice([n, n, 1]) for d, n in enumerate(shape)]
             self.inputs[name] = self.laid_out(self.normal(own), dtype)
 
-    def rescale(self, incoming, routes):
+    def rescale(self, grad_output, routes):
         x, scale, shift = map(self.inputs.get, ("x", "scale", "shift"))
-        if incoming is None:
+        if grad_output is None:
             alike = self.draw.random() < 0.7
-            incoming = (
+            grad_output = (
                 torch.randn_like(x) if alike else self.laid_out(self.normal(x.shape), x.dtype)
             )
         how = self.statistic, self.options["approximate"]
-        found = rescale_cases.observed(x, self.dim, scale, shift, incoming, *how, routes)
+        found = rescale_cases.observed(x, self.dim, scale, shift, grad_output, *how, routes)
         self.errors = functools.cache(lambda: reference.rescale_errors(x, self.dim, found, *how))
         given = "scale", "shift", "of result", "of statistic"
-        return incoming, {name: one.detach() for name, one in found.items() if name not in given}
+        return grad_output, {name: one.detach() for name, one in found.items() if name not in given}
 
-    def call(self, incoming=None, routes=DIRECT):
-        """The result, the incoming gradient, and the gradient of each input that is trained."""
+    def call(self, grad_output=None, routes=DIRECT):
+        """The result, the grad_output, and the gradient of each input that is trained."""
         if self.rescales:
-            return self.rescale(incoming, routes)
+            return self.rescale(grad_output, routes)
         given, options = self.inputs, self.options | {"dtype": self.result_dtype}
         if "offsets" in given:
             options["check"] = self.checked
@@ -173,19 +173,19 @@ class Case:
             return function(dim=self.dim, keepdim=self.keepdim, **given, **options)
 
         result = routes.forward(forward)
-        if incoming is None:
-            incoming = self.laid_out(self.normal(result.shape), result.dtype)
+        if grad_output is None:
+            grad_output = self.laid_out(self.normal(result.shape), result.dtype)
         trained = {name: tensor for name, tensor in given.items() if tensor.requires_grad}
-        gradients = routes.backward(result, [*trained.values()], incoming)
+        gradients = routes.backward(result, [*trained.values()], grad_output)
         found = {"result": result.detach(), **dict(zip(trained, gradients, strict=True))}
         how = self.options | {"mean": self.mean}
-        self.errors = functools.cache(lambda: graph_cases.errors(found, given, incoming, **how))
-        return incoming, found
+        self.errors = functools.cache(lambda: graph_cases.errors(found, given, grad_output, **how))
+        return grad_output, found
 
     def on_edges(self):
         return "offsets" in self.inputs or "index" in self.inputs
 
-    def error(self, name, got, incoming):
+    def error(self, name, got, grad_output):
         """As a fraction of the promised bound."""
         if self.rescales or (self.on_edges() and [*self.inputs] != ["x", "offsets"]):
             return self.errors()[name]
@@ -199,16 +199,18 @@ class Case:
             return reference.segment_error(got, x, offsets, **options)
         options.pop("empty", None)
         if offsets is None:
-            return reference.gradient_error(got, x, incoming, self.dim, of=name, **given, **options)
-        return reference.segment_gradient_error(got, x, offsets, incoming, **options)
+            return reference.gradient_error(
+                got, x, grad_output, self.dim, of=name, **given, **options
+            )
+        return reference.segment_gradient_error(got, x, offsets, grad_output, **options)
 
     def train_some(self):
         floats = [tensor for tensor in self.inputs.values() if tensor.is_floating_point()]
         for tensor in [one for one in floats if self.draw.random() < 0.8] or floats:
             tensor.requires_grad_()
 
-    def assert_same_bits(self, incoming, outcomes, routes=DIRECT):
-        for name, again in self.call(incoming, routes)[1].items():
+    def assert_same_bits(self, grad_output, outcomes, routes=DIRECT):
+        for name, again in self.call(grad_output, routes)[1].items():
             same = (again == outcomes[name]) & (again.signbit() == outcomes[name].signbit())
             same |= again.isnan() & outcomes[name].isnan()
             assert again.stride() == outcomes[name].stride()
@@ -216,18 +218,18 @@ class Case:
 
     def check(self):
         self.train_some()
-        incoming, outcomes = self.call()
+        grad_output, outcomes = self.call()
         assert outcomes["result"].dtype == self.result_dtype
         assert self.rescales or outcomes["result"].is_contiguous()
         for name, got in outcomes.items():
-            error = self.error(name, got, incoming)
+            error = self.error(name, got, grad_output)
             assert error <= 1, f"{name}: {error:.3g} times the bound"
         threads = torch.get_num_threads()
         try:
             for other_threads in (1, self.draw.choice([3, 4, 7])):
                 torch.set_num_threads(other_threads if self.device == "cpu" else threads)
                 self.normal(1 << 20 if self.device == "cuda" else 1).erf_()  # stirs the registers
-                self.assert_same_bits(incoming, outcomes, Routes.drawn(self.draw))
+                self.assert_same_bits(grad_output, outcomes, Routes.drawn(self.draw))
         finally:
             torch.set_num_threads(threads)
 

@@ -10,7 +10,6 @@ import sys
 import graph_cases
 import pytest
 import rescale_cases
-import test_grouping
 import torch
 from cases import (
     AWKWARD,
@@ -36,11 +35,11 @@ def dense(case, dtype, large, **changes):
     x = case.tensor(dtype, "cuda").requires_grad_()
     with planned_as_large(large, **changes):
         result = gelu_sum(x, case.dim)
-        incoming = torch.randn_like(result)
-        (gradient,) = torch.autograd.grad(result, x, incoming)
+        grad_output = torch.randn_like(result)
+        (gradient,) = torch.autograd.grad(result, x, grad_output)
     # On the CPU, so that the sanitizer spends no time on the reference.
     assert_right(result.cpu(), x.cpu(), case.dim)
-    assert_right_gradient(gradient.cpu(), x.cpu(), incoming.cpu(), case.dim)
+    assert_right_gradient(gradient.cpu(), x.cpu(), grad_output.cpu(), case.dim)
 
 
 def weighted(case, varying):
@@ -98,7 +97,7 @@ def weighted_segments(kind, columns, dtype, mean):
 
 def groupings(kind):
     for edges, size in ((0, 3), (1, 1), (1500, 255), (9000, 600)):
-        test_grouping.assert_grouped(test_grouping.INDICES[kind](edges, size).cuda(), size)
+        graph_cases.assert_grouped(graph_cases.INDICES[kind](edges, size).cuda(), size)
 
 
 def wild_indices(integer):
@@ -109,7 +108,7 @@ def wild_indices(integer):
 
 
 def checks():
-    yield from (functools.partial(groupings, kind) for kind in test_grouping.INDICES)
+    yield from (functools.partial(groupings, kind) for kind in graph_cases.INDICES)
     yield from (functools.partial(wild_indices, one) for one in (torch.int32, torch.int64))
     rows = itertools.cycle([((4, 24), torch.bfloat16, False), ((3, 5), torch.float32, True)])
     for kind in graph_cases.OPERANDS:

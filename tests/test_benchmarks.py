@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import numba_gelu_sum
-from _numba_gelu_sum.core import notices
+from _numba_gelu_sum.core import disk_cache
 from benchmarks import __main__ as benchmark
 from benchmarks import blocks, cases, graphs, loops, rescale, routes, segments, waits, weighted
 
@@ -109,7 +109,7 @@ def test_the_benchmark_of_waits_refuses_a_wrong_result(name):
 def test_the_benchmark_of_waits_finds_a_compile(monkeypatch):
     def compiles_at_the_second_step(*arguments):
         if next(calls) == 2:
-            with notices.timed("a kernel"):
+            with disk_cache._timed("a kernel"):
                 clock.return_value += 5
         return scenario.plain(*arguments)
 

@@ -1,8 +1,8 @@
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from checkout import ROOT
 
 from _numba_gelu_sum import demo
 from numba_gelu_sum import explain, gelu_sum
@@ -10,7 +10,7 @@ from numba_gelu_sum import explain, gelu_sum
 
 def test_the_command_runs_the_small_job():
     command = [sys.executable, "-m", "numba_gelu_sum"]
-    printed = subprocess.check_output(command, cwd=Path(__file__).parent.parent, text=True)
+    printed = subprocess.check_output(command, cwd=ROOT, text=True)
     assert all(word in printed for word in ("device:", "kernel:", "(4, 14, 40)", "right", "eager"))
 
 

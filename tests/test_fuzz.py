@@ -5,11 +5,12 @@ import itertools
 import fuzz
 import pytest
 import torch
+from cases import thorough
 
 import numba_gelu_sum
 
 
-@pytest.mark.parametrize("first", range(0, 80, 10))
+@pytest.mark.parametrize("first", [*range(0, 40, 10), *map(thorough, range(40, 80, 10))])
 def test_random_calls_are_right_and_repeat_their_bits(device, first):
     for seed in range(first, first + (10 if device == "cpu" else 5)):
         if report := fuzz.failure(seed, device, quick=True):

@@ -4,13 +4,12 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from checkout import ROOT
 
 import numba_gelu_sum
 
-ROOT = Path(__file__).parent.parent
 TYPED = """
 from typing import Any, assert_type
 
@@ -69,6 +68,7 @@ def test_a_wheel_runs_the_main_job(outside):
     assert "right" in outside("numba_gelu_sum")
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 def test_a_git_url_runs_the_main_job(source, tmp_path):
     shutil.copy(ROOT / ".gitignore", source)

@@ -7,7 +7,7 @@ from cases import assert_right
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from _numba_gelu_sum.frontend import plans
+from _numba_gelu_sum.frontend import plan_cache
 from numba_gelu_sum import gelu_sum, gelu_sum_plain
 
 pytest.importorskip("numba_cuda", reason="needs numba-cuda")
@@ -92,7 +92,7 @@ def test_tensors_arrive_through_the_cuda_array_interface(monkeypatch, function, 
     x, interface, read = torch.randn(4, 14, 40).cuda(), torch.Tensor.__cuda_array_interface__, []
     spy = property(lambda tensor: read.append(tensor.data_ptr()) or interface.fget(tensor))
     monkeypatch.setattr(torch.Tensor, "__cuda_array_interface__", spy)
-    plans.clear()
+    plan_cache.clear()
     for _ in range(3):
         assert_right(function(x), x)
     assert read.count(x.data_ptr()) == reads  # gelu_sum remembers the layout

@@ -10,14 +10,14 @@ GeluMean((0,), True, approximate="tanh") and GeluSum(1).
 """
 
 import pickle
-from pathlib import Path
 
 import pytest
 import torch
+from checkout import ROOT
 
 from numba_gelu_sum import gelu_scatter_sum
 
-SAVED = Path(__file__).parent / "saved"
+SAVED = ROOT / "tests" / "saved"
 LOADERS = {
     "model.pt": lambda path: torch.load(path, weights_only=False),
     "fx.pt": lambda path: torch.load(path, weights_only=False),

@@ -1,4 +1,4 @@
-"""Forks and signals, which can strike while another thread, or this one, is half way through."""
+"""Shields imports and compiles from forks and signals, and tells if this process is a fork."""
 
 import contextlib
 import ctypes
@@ -12,32 +12,32 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-_FORKED_WITHOUT_EXEC = 0x40  # among Linux's flags for a process
+_FORKED_WITHOUT_EXEC = 0x40  # a bit of the flags in Linux's /proc/PID/stat
 _SIGACTION_BYTES = 512  # more than any system's `struct sigaction`
 _lock = threading.RLock()
 _postponed: dict[int, tuple[Any, ...]] = {}  # for each signal that arrived, the call of its handler
 
 
 @contextlib.contextmanager
-def undisturbed() -> Iterator[None]:
-    """For imports and compiles, which cannot resume: forks, other threads and Ctrl-C all wait."""
+def uninterrupted() -> Iterator[None]:
+    """Make forks, other threads and Ctrl-C wait, since an import or a compile cannot resume."""
     with _lock, contextlib.ExitStack() as afterwards:
-        handlers = _handlers() if _is_main_thread() else {}  # only there do they run
+        handlers = _handlers() if _is_main_thread() else {}  # They run only on that thread.
         if handlers:
             afterwards.callback(deliver_signals)
-        with contextlib.suppress(ValueError):  # an embedded Python may have another main thread
+        with contextlib.suppress(ValueError):  # An embedded Python may have another main thread.
             for number, handler in handlers.items():
                 _set_handler(number, functools.partial(_postpone, handler))
                 afterwards.callback(_set_handler, number, handler)
-        if gc.isenabled():  # a compile makes so many objects that it would search the whole heap
+        if gc.isenabled():  # A compile makes enough objects to set off full collections.
             gc.disable()
             afterwards.callback(gc.enable)
         yield
 
 
 def deliver_signals() -> None:
-    """Run the handlers that `undisturbed` has postponed. They may raise."""
-    with contextlib.ExitStack() as calls:  # each is made, even if another raises
+    """Run the handlers that `uninterrupted` has postponed. They may raise."""
+    with contextlib.ExitStack() as calls:  # Each call is made, even if another raises.
         while _postponed and _is_main_thread():
             calls.callback(*_postponed.popitem()[1])
 
@@ -55,11 +55,11 @@ def _is_main_thread() -> bool:
 
 
 def _handlers() -> dict[int, Any]:
-    """Those written in Python, and not yet postponed."""
-    found = {number: signal.getsignal(number) for number in signal.valid_signals()}
+    """The signal handlers that are written in Python, and not yet postponed."""
+    handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
     return {
         number: handler
-        for number, handler in found.items()
+        for number, handler in handlers.items()
         if callable(handler) and getattr(handler, "func", None) is not _postpone
     }
 
@@ -69,7 +69,7 @@ def _postpone(handler: Any, number: int, frame: Any) -> None:
 
 
 def _set_handler(number: int, handler: Any) -> None:
-    """Python's alone. `signal.signal` also resets the system's, which may be faulthandler's."""
+    """Set only Python's handler. `signal.signal` also resets the system's, maybe faulthandler's."""
     action = ctypes.create_string_buffer(_SIGACTION_BYTES)
     saved = os.name == "posix" and libc().sigaction(number, None, action) == 0
     signal.signal(number, handler)
@@ -82,25 +82,28 @@ def libc() -> Any:
     return ctypes.CDLL(None)
 
 
+# ---- Whether this process is a fork ----
+
+
 def is_forked() -> bool:
     """Whether this process is a copy of another, whose threads it lacks."""
     return _forked
 
 
 def _forked_before_import() -> bool:
-    """A sandbox may hide any one of these signs."""
+    """Look for three signs of a fork, since a sandbox may hide any one of them."""
     return _flagged_by_linux() or _started_like_its_parent() or _forked_by_multiprocessing()
 
 
 def _flagged_by_linux() -> bool:
-    fields = _about("self", "stat").rpartition(b")")[2].split()
+    fields = _read_proc("self", "stat").rpartition(b")")[2].split()
     return len(fields) > 6 and bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
 
 
 def _started_like_its_parent() -> bool:
-    """With the same command, and the same addresses, which each exec draws afresh."""
+    """Whether it has its parent's command and start-up addresses, which each exec draws afresh."""
     names = "cmdline", "auxv"
-    return all(b"" != _about("self", name) == _about(os.getppid(), name) for name in names)
+    return all(b"" != _read_proc("self", name) == _read_proc(os.getppid(), name) for name in names)
 
 
 def _forked_by_multiprocessing() -> bool:
@@ -108,7 +111,7 @@ def _forked_by_multiprocessing() -> bool:
     return multiprocessing.parent_process() is not None and method in ("fork", "forkserver")
 
 
-def _about(process: int | str, name: str) -> bytes:
+def _read_proc(process: int | str, name: str) -> bytes:
     try:
         return Path(f"/proc/{process}/{name}").read_bytes()
     except OSError:

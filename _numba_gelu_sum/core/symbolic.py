@@ -21,7 +21,7 @@ _UNBOUNDED = -math.inf
 
 
 class Untraceable(Exception):
-    """Code needed a size itself, as the length of a loop or as a key."""
+    """Traced code needed a size's plain value, as for the length of a loop or for a key."""
 
 
 class Trace:
@@ -30,12 +30,12 @@ class Trace:
     def __init__(self) -> None:
         self.guards: dict[str, bool] = {}  # each condition's code, and the truth that it must have
         self._parameters: list[str] = []
-        self._lines: list[tuple[str | None, str, set[str]]] = []  # a target, code, the names read
+        self._lines: list[tuple[str | None, str, set[str]]] = []  # (target, code, names read)
         self._variables: dict[Any, SymInt] = {}
         self._constants: dict[str, Any] = {}
 
     def parameter(self, example: Any) -> Any:
-        """Add one, which is an integer or a tuple of them."""
+        """Add a parameter like `example`, an integer or a tuple of them, and return its symbols."""
         self._parameters.append(name := f"p{len(self._parameters)}")
         if isinstance(example, int):
             return SymInt(self, example, name, set())
@@ -44,14 +44,14 @@ class Trace:
         return items
 
     def variable(
-        self, template: str, value: Any, *operands: Any, least: float = _UNBOUNDED, key: Any = None
+        self, template: str, value: Any, *operands: Any, bound: float = _UNBOUNDED, key: Any = None
     ) -> "SymInt":
         """Record `template`, filled in with the operands, unless its code or key is known."""
         code = template.format(*map(self.code, operands))
         if (key := key or code) not in self._variables:
             name = f"v{len(self._lines)}"
             self._lines.append((name, code, _names_in(operands)))
-            self._variables[key] = SymInt(self, value, name, {name}, least)
+            self._variables[key] = SymInt(self, value, name, {name}, bound)
         return self._variables[key]
 
     def guard(self, condition: "SymInt") -> bool:
@@ -98,18 +98,18 @@ def _operator(sign: str, compute: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
 class SymInt:
     """A number or a condition that depends on sizes. It has a `value` for those being traced."""
 
-    __slots__ = ("code", "least", "names", "product", "trace", "value")
+    __slots__ = ("bound", "code", "names", "product", "trace", "value")
 
     def __init__(
-        self, trace: Trace, value: Any, code: str, names: set[str], least: float = _UNBOUNDED
+        self, trace: Trace, value: Any, code: str, names: set[str], bound: float = _UNBOUNDED
     ) -> None:
         self.trace, self.value, self.code = trace, value, code
         self.names = names  # the variables that `code` reads
-        self.least = least  # a lower bound, which settles most comparisons with 0 and 1
+        self.bound = bound  # This lower bound settles most comparisons with 0 and 1.
         self.product: tuple[int, tuple[str, ...]] | None = None  # a constant times some sizes
 
     def __bool__(self) -> bool:
-        return self.least > 0 or self.trace.guard(self)
+        return self.bound > 0 or self.trace.guard(self)
 
     def __index__(self) -> NoReturn:
         raise Untraceable
@@ -150,18 +150,21 @@ class SymInt:
         return self.trace.variable("-{}", -self.value, self)
 
     def __abs__(self) -> Any:
-        return self if self.least >= 0 else call(abs, self)
+        return self if self.bound >= 0 else call(abs, self)
 
     def bit_length(self) -> Any:
-        return self.trace.variable("{}.bit_length()", self.value.bit_length(), self, least=0)
+        return self.trace.variable("{}.bit_length()", self.value.bit_length(), self, bound=0)
+
+
+# ---- What planners call, on plain or symbolic integers ----
 
 
 def where(condition: Any, a: Any, b: Any) -> Any:
     """`a if condition else b`, with no guard."""
     if type(condition) is not SymInt:
         return a if condition else b
-    value, least = value_of(a if condition.value else b), min(_least(a), _least(b))
-    return condition.trace.variable("{} if {} else {}", value, a, condition, b, least=least)
+    value, bound = value_of(a if condition.value else b), min(_bound(a), _bound(b))
+    return condition.trace.variable("{} if {} else {}", value, a, condition, b, bound=bound)
 
 
 def minimum(a: Any, *others: Any) -> Any:
@@ -174,13 +177,13 @@ def maximum(a: Any, *others: Any) -> Any:
     for b in others:
         larger = where(a < b, b, a)
         if type(larger) is SymInt:
-            larger.least = max(_least(a), _least(b))
+            larger.bound = max(_bound(a), _bound(b))
         a = larger
     return a
 
 
 def specialised(number: Any) -> Any:
-    """Its plain value, by a guard. This is for a number that takes few values."""
+    """The number's plain value, fixed by a guard. Use it for a number that takes few values."""
     if type(number) is SymInt:
         bool(number == number.value)
     return value_of(number)
@@ -191,17 +194,17 @@ def as_size(size: Any) -> Any:
     if not size > 1:
         return specialised(size)
     if type(size) is SymInt:
-        size.least, size.product = 2, (1, (size.code,))
+        size.bound, size.product = 2, (1, (size.code,))
     return size
 
 
 def call(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Of a pure function that needs plain numbers. A trace calls it, and does not look inside."""
-    for one in arguments:
-        if type(one) is SymInt:
+    """Call a pure function that needs plain numbers. A trace records the call, not its inside."""
+    for argument in arguments:
+        if type(argument) is SymInt:
             template = f"{{}}({', '.join(['{}'] * len(arguments))})"
             value = function(*map(value_of, arguments))
-            return one.trace.variable(template, value, function, *arguments)
+            return argument.trace.variable(template, value, function, *arguments)
     return function(*arguments)
 
 
@@ -209,7 +212,7 @@ def pack(codes: str, values: Sequence[Any]) -> bytes:
     """`struct.pack`, with one letter for each value. A trace packs the constants only once."""
     if SymInt not in map(type, values):
         return _packer(codes)(*values)
-    whole, layout, end = _packer(codes)(*map(value_of, values)), "", 0
+    packed, layout, end = _packer(codes)(*map(value_of, values)), "", 0
     pieces: list[Any] = []
     for k, value in enumerate(values):
         if type(value) is SymInt:
@@ -217,14 +220,14 @@ def pack(codes: str, values: Sequence[Any]) -> bytes:
             start = struct.calcsize(codes[: k + 1]) - size
             if start > end:
                 layout += f"{start - end}s"
-                pieces.append(whole[end:start])
+                pieces.append(packed[end:start])
             layout, end = layout + codes[k], start + size
             pieces.append(value)
-    return call(_packer(f"{layout}{len(whole) - end}s"), *pieces, whole[end:])
+    return call(_packer(f"{layout}{len(packed) - end}s"), *pieces, packed[end:])
 
 
 def value_of(number: Any) -> Any:
-    """For a guess that a guard then checks, or for a message. It records nothing."""
+    """The plain value, with no guard. Use it for a message, or a guess that a guard checks."""
     return number.value if type(number) is SymInt else number
 
 
@@ -233,13 +236,16 @@ def _packer(codes: str) -> Callable[..., bytes]:
     return struct.Struct(codes).pack
 
 
+# ---- Recording arithmetic, and settling comparisons without a guard ----
+
+
 def _arithmetic(trace: Trace, sign: str, compute: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
     value = compute(value_of(a), value_of(b))
     if type(value) is bool:
         return _logical(sign, value, a, b)
     if type(value) is not int:
         return trace.variable(f"{{}} {sign} {{}}", value, a, b)
-    if sign in "*+|" and type(a) is int:  # these commute, so a constant can go last
+    if sign in "*+|" and type(a) is int:  # These commute, so a constant can go last.
         a, b = b, a
     if type(b) is int:
         if b == (1 if sign in ("*", "//") else 0) and sign != "&" and type(a.value) is int:
@@ -247,21 +253,21 @@ def _arithmetic(trace: Trace, sign: str, compute: Callable[[Any, Any], Any], a: 
         if (sign, b) == ("*", 0) or (sign == "%" and a.product and a.product[0] % b == 0):
             return 0
     product = _product(a, b) if sign == "*" else None
-    least = _least_of(sign, a, b)
-    result = trace.variable(f"{{}} {sign} {{}}", value, a, b, least=least, key=product)
+    bound = _result_bound(sign, a, b)
+    result = trace.variable(f"{{}} {sign} {{}}", value, a, b, bound=bound, key=product)
     result.product = product
     return result
 
 
 def _product(a: Any, b: Any) -> tuple[int, tuple[str, ...]] | None:
-    """Its normal form, so that a stride is recognised however it was multiplied."""
+    """The normal form of a * b, so that a stride is recognised however it was multiplied."""
     left = getattr(a, "product", None)
     right = (b, ()) if type(b) is int and b > 0 else getattr(b, "product", None)
     return (left[0] * right[0], tuple(sorted(left[1] + right[1]))) if left and right else None
 
 
-def _least_of(sign: str, a: Any, b: Any) -> float:
-    first, second = _least(a), _least(b)
+def _result_bound(sign: str, a: Any, b: Any) -> float:
+    first, second = _bound(a), _bound(b)
     if sign == "+" or (sign == "-" and type(b) is int):
         return first + (second if sign == "+" else -b)
     if sign == "-" or min(first, second) < 0:
@@ -271,25 +277,26 @@ def _least_of(sign: str, a: Any, b: Any) -> float:
     return first * second if sign == "*" else first if sign == "<<" else 0
 
 
-def _least(number: Any) -> float:
-    return number.least if type(number) is SymInt else number
+def _bound(number: Any) -> float:
+    return number.bound if type(number) is SymInt else number
 
 
 def _less(a: Any, b: Any) -> Any:
     if _surely_less(a, b):
         return True
-    if a is b or _surely_less(b, a) or (type(b) is not SymInt and a.least >= b):
+    if a is b or _surely_less(b, a) or (type(b) is not SymInt and a.bound >= b):
         return False
     return _condition("{} < {}", value_of(a) < value_of(b), a, b)
 
 
 def _surely_less(a: Any, b: Any) -> bool:
     if type(a) is not SymInt:
-        return a < b.least
+        return a < b.bound
     if type(b) is not SymInt:
         return b == math.inf
     if not (a.product and b.product) or Counter(a.product[1]) - Counter(b.product[1]):
         return False
+    # Each size that only b has among its factors is at least 2.
     return a.product[0] < b.product[0] << len(b.product[1]) - len(a.product[1])
 
 
@@ -307,8 +314,8 @@ def _negated(condition: Any) -> Any:
 
 
 def _condition(template: str, value: bool, *operands: Any) -> Any:
-    """It is written where it is used, which Python runs quicker than a variable."""
-    trace = next(one.trace for one in operands if type(one) is SymInt)
+    """A condition is written out where it is used, which Python runs quicker than a variable."""
+    trace = next(operand.trace for operand in operands if type(operand) is SymInt)
     code = f"({template.format(*map(trace.code, operands))})"
     return value if code in trace.guards else SymInt(trace, value, code, _names_in(operands), 0)
 

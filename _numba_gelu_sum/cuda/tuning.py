@@ -1,101 +1,180 @@
-"""Every threshold of the planner. They were measured on Hopper GPUs.
+"""Every threshold that the GPU's planners use. They were measured on Hopper GPUs.
 
-A rule stays only if it gains 20% on some layout, or 5% on one that models use.
+A rule stays only if it gains 20% on some layout, or 5% on one that models use. Each section uses
+the words that its family's file defines. A *wave* is as many threads as the GPU holds at once, a
+*run* is a contiguous range of memory, and *further operands* are those besides x and the result.
 """
 
 from typing import NamedTuple
 
-Shapes = tuple[tuple[int, int, int], ...]  # (the most steps that a thread takes, lanes, depth)
+# Each entry is (max steps for a thread, items, unroll). The first with enough steps is chosen.
+Shapes = tuple[tuple[int, int, int], ...]
 _ANY = 1 << 62
 
 
 class Tuning(NamedTuple):
+    """The thresholds for one GPU. Tests lower them to reach a large input's plans cheaply."""
+
     multiprocessors: int
 
-    # Choosing a family
-    general_elements: int = 1 << 18  # up to here, the host sets the time and not the kernel
-    single_elements: int = 1 << 15  # beyond these two, its steps are worth batching
-    single_terms: int = 512
-    small_elements: int = 1 << 21  # up to here, latency sets the time and not bandwidth
-    cached_elements: int = 1 << 24  # up to here, L2 hides narrow loads and a second launch shows
-    plain_outputs: int = 1 << 15  # beyond these two, the plain kernel's serial loads start to show
+    # ---- Choosing a family ----
+
+    # Up to this many elements the host sets the time, so the general kernel is quick enough.
+    general_elements: int = 1 << 18
+    # The general kernel batches its steps beyond this many elements, or this many terms in a sum.
+    unbatched_elements: int = 1 << 15
+    unbatched_terms: int = 512
+    # Up to this many elements, latency sets the time and bandwidth does not.
+    small_elements: int = 1 << 21
+    # Up to this many elements, L2 hides the cost of narrow loads, and a second launch would show.
+    cached_elements: int = 1 << 24
+    # The plain kernel's serial loads show beyond this many outputs, or this many terms in a sum.
+    plain_outputs: int = 1 << 15
     plain_terms: int = 4
-    ragged_bytes: int = 256  # in a row, below which its two edges cost too much
-    shifted_columns: int = 24  # below which the overlap of a row's last slot does
-    fold_share: int = 200  # bytes of x that a fold needs for each byte of its partial sums
-    reorder_uses: int = 16  # of each incoming element, for a copy to cost less than patches
-    index_limit: int = (1 << 31) - (1 << 27)  # for 32 bits, with room to overshoot by a block
+    # A ragged row needs this many bytes, or its two unaligned edges cost too much.
+    ragged_bytes: int = 256
+    # A shifted row needs this many columns, or the overlap of its last slot wastes too much.
+    shifted_columns: int = 24
+    # Rows are widened only if x has this many bytes for each byte of one part's partial sums.
+    widening_ratio: int = 200
+    # Reordering a grad_output costs less than patches if each element is used this many times.
+    reorder_uses: int = 16
+    # Counts and strides below this get 32-bit indices. It leaves room to overshoot by a block.
+    index_limit: int = (1 << 31) - (1 << 27)
 
-    # The sweep
-    threads: int = 256  # in a block
-    few_threads: int = 128  # a smaller block frees its registers sooner
-    resident_threads: int = 1536  # that a multiprocessor holds, at the sweep's use of registers
-    waves: int = 32  # times that the GPU should be filled, so that the last one's idling is small
-    few_waves: int = 5  # below which the larger block is quicker
-    batches: int = 4  # of loads for each thread, below which its set-up starts to show
-    most_small_steps: int = 16  # for a thread of a small job, beyond which a second pass is quicker
-    most_single_steps: int = 8  # the same where the general kernel takes them one at a time
-    least_steps: int = 4  # for a slice that only widens a run; twice that with further operands
-    run_bytes: int = 128  # that neighbouring threads should read side by side
-    split_blocks: int = 24  # for each multiprocessor, at most, from splitting sums
-    split_share: int = 400  # bytes of x for each byte of partial sums, once the GPU is full
-    tail_waves: float = 1.4  # up to which the last wave leaves the GPU mostly idle
-    tail_share: int = 100  # `split_share` where more parts would avoid that
-    tail_bytes: int = 96 << 20  # of x, from which it is worth avoiding
-    taper: int = 4  # how much shorter the last parts of a split sum are
-    medium_bytes: int = 32 << 20  # up to these two, short runs cost less than a second pass
+    # ---- The sweep ----
+
+    # A block usually has about this many threads.
+    threads: int = 256
+    # A small block has this many threads. It frees its registers sooner.
+    few_threads: int = 128
+    # A multiprocessor holds this many threads at once, given the registers that a sweep uses.
+    resident_threads: int = 1536
+    # A large job should run in this many waves, so that idling in the last one matters little.
+    waves: int = 32
+    # With fewer waves than this, the usual block is quicker than the small one.
+    few_waves: int = 5
+    # A thread should make this many batches of loads, or its set-up starts to show.
+    batches: int = 4
+    # If a thread of a small job would take more steps than this, a second pass is quicker.
+    max_small_steps: int = 16
+    # This replaces `max_small_steps` where the general kernel takes one step at a time.
+    max_unbatched_steps: int = 8
+    # Neighbouring threads should together read a run of this many bytes.
+    run_bytes: int = 128
+    # A slice that only lengthens a run should get this many steps, or double with further operands.
+    min_steps: int = 4
+    # Splitting sums to get more waves stops at this many blocks for each multiprocessor.
+    split_blocks: int = 24
+    # Once the GPU is full, splitting must leave this many bytes of x for each byte of partial sums.
+    split_ratio: int = 400
+    # A job of between one and this many waves has a *tail*: a last wave that is mostly idle.
+    tail_waves: float = 1.4
+    # This replaces `split_ratio` where more parts would avoid a tail.
+    tail_ratio: int = 100
+    # A tail is worth avoiding only if x has at least this many bytes.
+    tail_bytes: int = 96 << 20
+    # The last parts of a split sum are this many times shorter, so that blocks end together.
+    taper: int = 4
+    # Up to this many bytes of x and this many steps, short runs cost less than a second pass.
+    medium_bytes: int = 32 << 20
     medium_steps: int = 2048
-    many_pieces: int = 3 << 20  # short pieces in x, from which joining them repays a second pass
-    loads_per_store: float = 1.5  # scattered loads that take as long as one scattered store
-    # Lanes make up for a short walk. With further operands, registers run out at fewer loads.
+    # If x has more short pieces than this, reading neighbouring ones together repays a second pass.
+    many_pieces: int = 3 << 20
+    # One scattered store takes as long as this many scattered loads.
+    loads_per_store: float = 1.5
+    # A thread that has few steps gets more items, to keep enough loads in flight.
     wide_shapes: Shapes = ((1, 4, 1), (2, 2, 2), (_ANY, 1, 4))
+    # The strided family's loads are single elements, so it keeps more of them in flight.
     narrow_shapes: Shapes = ((4, 8, 4), (_ANY, 4, 8))
+    # With further operands, a strided thread runs out of registers at fewer loads.
     narrow_shapes_with_operands: Shapes = ((_ANY, 4, 4),)
-    few_slots: int = 64  # below which narrow loads get one lane and the greatest depth
-    few_slots_if_steps_are_dear: int = 16  # lanes then pay sooner, by sharing a step's address
-    greatest_depth: int = 16
+    # With fewer slots than this, a strided thread gets one item and unrolls `max_unroll` steps.
+    few_slots: int = 64
+    max_unroll: int = 16
+    # This replaces `few_slots` where a step's address is costly to find, since items share it.
+    few_slots_if_steps_are_costly: int = 16
 
-    # Tiles
-    tile_thread_bytes: int = 160  # that a thread should take from a tile
-    tile_round_outputs: int = 1 << 17  # that fill the GPU, so that a thread may take one more
-    adjacent_bytes: int = 8  # between outputs, up to which direct loads lie close enough together
-    bank_conflicts: int = 4  # that a tile can afford
+    # ---- Tiles ----
 
-    # Elementwise
-    sheet_bytes: int = 32 << 10  # of incoming gradient for each multiprocessor, that stay in L2
+    # A thread should add up about this many bytes of a tile.
+    tile_thread_bytes: int = 160
+    # This many outputs fill the GPU, so a thread may take one output for each multiple of it.
+    tile_round_outputs: int = 1 << 17
+    # If sums start at most this many bytes apart, direct loads are close enough to need no tile.
+    adjacent_bytes: int = 8
+    # A tile can afford to have this many of a warp's reads meet in one bank of shared memory.
+    bank_conflicts: int = 4
 
-    # Transposing
-    patch_outputs: int = 1 << 19  # from which patches fill the GPU
-    patch_outputs_per_step: int = 1 << 17  # from which even the largest patches do so evenly
-    patch_long_sum: int = 16  # steps, beyond which only a sweep over packets of halves keeps up
-    patch_few_steps: int = 4  # up to which the stores set the time
-    patch_most_steps: int = 12  # with more, a gradient's block falls behind its neighbours
-    patch_filling: int = 32 << 10  # elements that a multiprocessor should get, at one step a block
-    least_plane: int = 384  # elements, that keep a block's lanes busy
-    small_plane: int = 1024  # elements, that only a few warps share
-    most_overlap: float = 1.3  # the area of full patches over the plane's
-    far_columns: int = 60_000  # from which a sweep's stores to one sector no longer meet in L2
-    far_outputs: int = 1 << 20  # that patches need for such long sums
-    near_blocks: int = 256  # that run at about the same time
+    # ---- Elementwise ----
 
-    # Segments
-    segment_threads: int = 128  # in a block; the kernel has room for no more
-    segment_resident_threads: int = 1024  # that a multiprocessor holds, at their use of registers
-    walk_rows: int = 96  # shorter, and the first search shows; longer, and the last blocks lag
-    edge_walk_rows: int = 64  # through an index, where each row takes longer
-    each_row_walk_rows: int = 32  # shorter, since it leaves no seams to join
-    row_slices: int = 16  # threads that add up a row's columns, until each has 8 loads
-    small_walk_rows: int = 16  # that take less time than a second pass
-    hub_walk_batches: int = 64  # of loads, which take about as long as eager's launches for a graph
-    many_shares: int = 256  # from which the GPU would idle behind the last long ones
-    short_shares_part: float = 0.25  # of the rows, that then goes to short shares
-    most_turns: int = 8  # walkers that take turns at narrow rows, to write whole sectors together
-    seam_threads: int = 256  # in a block of the second pass, which takes so many slots and seams
+    # A sheet of grad_output stays in L2 if it has fewer bytes than this for each multiprocessor.
+    sheet_bytes: int = 32 << 10
+
+    # ---- Transposing ----
+
+    # Patches fill the GPU only beyond this many outputs.
+    patch_outputs: int = 1 << 19
+    # Even the largest patches fill the GPU evenly beyond this many outputs for each step of a sum.
+    patch_outputs_per_step: int = 1 << 17
+    # Beyond this many steps, only a sweep over vectors of half elements keeps up with patches.
+    patch_long_sum: int = 16
+    # Up to this many steps, the stores set the time.
+    patch_few_steps: int = 4
+    # A gradient's block that took more steps than this would fall behind its neighbours.
+    patch_max_steps: int = 12
+    # A multiprocessor should get this many elements for each step that a gradient's block takes.
+    patch_filling: int = 32 << 10
+    # A plane needs this many elements to keep a block's threads busy.
+    min_plane: int = 384
+    # Only a few warps of a sweep share a plane with fewer elements, so they hardly scatter.
+    small_plane: int = 1024
+    # Full patches overlap, and their total area may be up to this many times the plane's.
+    max_overlap: float = 1.3
+    # From this many columns on, a sweep's stores to one sector are too far apart to meet in L2.
+    far_columns: int = 60_000
+    # With such columns, patches take even long sums if there are more outputs than this.
+    far_outputs: int = 1 << 20
+    # This many consecutive blocks run at about the same time.
+    near_blocks: int = 256
+
+    # ---- Segments ----
+
+    # A block has up to this many threads. The kernel's shared memory has room for no more.
+    segment_threads: int = 128
+    # A multiprocessor holds this many threads at once, given the registers that these kernels use.
+    segment_resident_threads: int = 1024
+    # A walk has this many rows. With fewer its first search shows; with more the last blocks lag.
+    walk_rows: int = 96
+    # A walk through an index has only this many rows, because each of them takes longer.
+    edge_walk_rows: int = 64
+    # A walk that stores a result for each row can be this short, since it leaves no seams to join.
+    each_row_walk_rows: int = 32
+    # This many threads add up a row's columns. More join in only if each still gets 8 loads.
+    row_slices: int = 16
+    # A walk of up to this many rows takes less time than a second pass.
+    small_walk_rows: int = 16
+    # If one segment has all the rows, a walker may have to make this many batches of loads. That
+    # takes about as long as eager PyTorch's launches for a graph.
+    hub_walk_batches: int = 64
+    # From this many shares on, the GPU would idle behind the last long ones, so those are cut up.
+    many_shares: int = 256
+    # When the last shares are cut up, this fraction of the rows goes to the short ones.
+    short_shares_fraction: float = 0.25
+    # Up to this many walkers take turns at narrow rows, so that together they write whole sectors.
+    max_turns: int = 8
+    # A block of the second pass has up to this many threads, slots and seams.
+    seam_threads: int = 256
     seam_slots: int = 8
     block_seams: int = 32
 
-    # Grouping
-    grouping_warps: int = 32  # in a block. Each sorting block reads all edges, so more are quicker
-    grouping_bins: int = 256  # that shared memory has room for, at one count for each warp
-    grouping_set_up: int = 8192  # edges that take a sorting block as long as its own set-up does
-    grouping_reads: int = 40 << 20  # of edges by all those blocks, beyond which PyTorch is quicker
+    # ---- Grouping ----
+
+    # A block has this many warps. Each sorting block reads all edges, so a large one is quicker.
+    grouping_warps: int = 32
+    # Shared memory has room for this many bins, each with one count for each warp.
+    grouping_bins: int = 256
+    # A sorting block's set-up takes as long as reading this many edges.
+    grouping_set_up: int = 8192
+    # If the sorting blocks would together read more edges than this, PyTorch's sort is quicker.
+    grouping_reads: int = 40 << 20

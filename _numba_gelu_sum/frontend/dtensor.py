@@ -21,11 +21,11 @@ def _rules(operator: Any, *args: Any) -> list[Any]:
     call, specs = operator.parse(args)
     rules = []
     for placed, result in _placements(call, specs):
-        placed["incoming"] = Replicate() if result.is_partial() else result
+        placed["grad_output"] = Replicate() if result.is_partial() else result
         # Every shard of x adds to the gradient of an input that all of them share.
-        shared = [name for name in call.of if placed[name].is_replicate()]
+        shared = [name for name in call.wrt if placed[name].is_replicate()]
         split = not placed["x"].is_replicate()
-        gradients = [Partial() if split and name in shared else placed[name] for name in call.of]
+        gradients = [Partial() if split and name in shared else placed[name] for name in call.wrt]
         inputs = [placed[name] if name in specs else None for name in operator.names]
         rules.append((gradients or [result], inputs))
     return rules
@@ -34,17 +34,17 @@ def _rules(operator: Any, *args: Any) -> list[Any]:
 def _placements(call: Any, specs: Any) -> Iterator[tuple[dict[str, Placement], Placement]]:
     """Each way to place x, with the placements of the other inputs and the result that follow."""
     x, operation = specs["x"], call.operation
-    request, _ = operation.check({name: one.shape for name, one in specs.items()}, call.request)
-    axes = operation.sharded(x.ndim, request)
+    options, _ = operation.check({name: spec.shape for name, spec in specs.items()}, call.options)
+    axes = operation.sharded(x.ndim, options)
 
     def along(shard: Any, spec: Any) -> Placement:
-        own = shard.dim - x.ndim + spec.ndim
-        varies = own >= 0 and spec.shape[own] == x.shape[shard.dim]
-        return _moved(shard, own) if varies else Replicate()
+        axis = shard.dim - x.ndim + spec.ndim
+        varies = axis >= 0 and spec.shape[axis] == x.shape[shard.dim]
+        return _moved(shard, axis) if varies else Replicate()
 
     yield dict.fromkeys(specs, Replicate()), Replicate()
     # Flattening leaves shards that interleave, which no fixed list of rules could name.
-    interleaved = [one for one in x.placements if hasattr(one, "split_factor")]
+    interleaved = [shard for shard in x.placements if hasattr(shard, "split_factor")]
     for shard in [*map(Shard, range(x.ndim)), *interleaved]:
         if shard.dim in axes:
             result = Partial() if (axis := axes[shard.dim]) is None else _moved(shard, axis)

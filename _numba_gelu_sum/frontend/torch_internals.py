@@ -17,7 +17,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-NAMES: list[str] = []  # the tests take each one away
+NAMES: list[str] = []  # The tests take each of these away, to try its fallback.
 
 
 def _find(name: str, fallback: Any = None) -> Any:
@@ -26,6 +26,9 @@ def _find(name: str, fallback: Any = None) -> Any:
         return pkgutil.resolve_name(name)
     except (AttributeError, ImportError):
         return fallback
+
+
+# ---- Interceptors ----
 
 
 def _perhaps() -> bool:
@@ -53,7 +56,7 @@ def is_jit_tracing() -> bool:
 
 
 def in_a_mode() -> bool:
-    """The interceptors that a `recogniser` can miss: modes, the profiler and forward-mode AD."""
+    """Whether a mode, the profiler or forward-mode AD is on. A `tensor_guard` can miss these."""
     return _function_modes() or _dispatch_modes() or _profiling() or _forward_ad._current_level >= 0
 
 
@@ -85,13 +88,14 @@ def past_default_device(function: Callable[..., Any], *arguments: Any) -> Any:
 _TensorGuards = _find("torch._C:_dynamo.guards.TensorGuards")
 
 
-def recogniser(*tensors: Tensor) -> Callable[..., bool]:
+def tensor_guard(*tensors: Tensor) -> Callable[..., bool]:
     """A test of whether tensors are like these in all but their layout and memory.
 
-    Dynamo's compares, in one native call, type, dtype, device, rank, requires_grad and the dispatch
-    keys in force, which tell of negated views, autocast and most interceptors. It keeps no tensor.
+    Dynamo's guard compares, in one native call, type, dtype, device, rank, requires_grad and the
+    dispatch keys, which tell of negated views, autocast and most interceptors. It keeps no tensor.
     """
-    if _TensorGuards is None or len({*map(id, tensors)}) < len(tensors):  # it would never pass
+    # Dynamo's guard would never pass a tensor that is given twice.
+    if _TensorGuards is None or len({*map(id, tensors)}) < len(tensors):
         state = _state(tensors)
         return lambda *others: _state(others) == state
     unknown = [[None] * tensor.dim() for tensor in tensors]
@@ -105,7 +109,7 @@ def _state(tensors: tuple[Any, ...]) -> object:
             (type(t), t.requires_grad, t.is_neg(), t.is_inference(), not t.data_ptr())
             for t in tensors
         ]
-    except (AttributeError, RuntimeError, TypeError):  # not a dense tensor with an address
+    except (AttributeError, RuntimeError, TypeError):  # One is not a dense tensor with an address.
         return object()
     return layouts, kinds, intercepted(), torch.is_autocast_enabled("cuda")
 
@@ -128,12 +132,14 @@ def not_intercepted() -> Iterator[None]:
         yield
 
 
+# ---- Dynamo, autograd and other tracers ----
+
 _set_strategy = _find("torch._C:_dynamo.eval_frame.set_code_exec_strategy")
 _Strategy = _find("torch._C:_dynamo.eval_frame._FrameExecStrategy")
 _SKIP = _find("torch._C:_dynamo.eval_frame._FrameAction.SKIP")
 
 
-def entry_point(function: _Function) -> _Function:
+def opaque_to_dynamo(function: _Function) -> _Function:
     """While `function` runs, Dynamo leaves it and all that it calls alone, at no cost to a call.
 
     Dynamo runs what it cannot trace, but goes on compiling each function called from there, and
@@ -148,7 +154,7 @@ def entry_point(function: _Function) -> _Function:
 def never_traced(function: _Function) -> _Function:
     """`torch.compiler.disable`, without the seconds that importing Dynamo takes."""
 
-    @entry_point
+    @opaque_to_dynamo
     def call(*args: Any, **kwargs: Any) -> Any:
         run = torch.compiler.disable(function) if is_dynamo_compiling() else function
         return run(*args, **kwargs)
@@ -157,7 +163,7 @@ def never_traced(function: _Function) -> _Function:
 
 
 def constant_for_dynamo(function: _Function) -> _Function:
-    """`torch.compiler.assume_constant_result`, likewise. Dynamo runs it in place of tracing it."""
+    """Have Dynamo run `function`, not trace it: `assume_constant_result` without the import."""
     cast(Any, function)._dynamo_marked_constant = True
     return function
 
@@ -167,18 +173,21 @@ def _is_transforming_or_exporting() -> bool:
 
 
 @constant_for_dynamo
-def takes_autograd_functions() -> bool:
-    """Transforms and forward mode refuse a plain one, and an export loses its backward pass."""
+def can_record_nodes() -> bool:
+    """Whether an `autograd.Function` can be used here.
+
+    Transforms and forward mode refuse a plain one, and an export loses its backward pass.
+    """
     return _forward_ad._current_level < 0 and not _is_transforming_or_exporting()
 
 
-def takes_an_autograd_function(*tensors: Any) -> bool:
-    """The same for one of these tensors, to which forward mode matters only if they are dual."""
+def can_record_node_for(*tensors: Any) -> bool:
+    """As `can_record_nodes`, but forward mode counts only if one of `tensors` is dual."""
     if is_dynamo_compiling() or _forward_ad._current_level < 0:
-        return takes_autograd_functions()
+        return can_record_nodes()
     if _is_transforming_or_exporting():
         return False
-    return all(one is None or forward_ad.unpack_dual(one).tangent is None for one in tensors)
+    return all(t is None or forward_ad.unpack_dual(t).tangent is None for t in tensors)
 
 
 has_global_hooks = _find("torch.nn.modules.module:_has_any_global_hook", _perhaps)
@@ -205,7 +214,7 @@ def try_before_dispatch(operator: Any, attempt: Callable[[Any], Any]) -> None:
     if dispatch is None:
         return
 
-    @entry_point
+    @opaque_to_dynamo
     def call(*args: Any, **kwargs: Any) -> Any:
         result = None if kwargs else attempt(args)
         return dispatch(*args, **kwargs) if result is None else result
@@ -222,10 +231,13 @@ def apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
 
 
 def ragged_axis(jagged: Tensor) -> int:
-    """Its size is the only symbolic one, unless a compiler has made others so."""
+    """A jagged tensor's ragged axis. Only its size is symbolic, unless a compiler is tracing."""
     if hasattr(jagged, "_ragged_idx"):
         return cast(Any, jagged)._ragged_idx
     return next(d for d in range(1, jagged.dim()) if not isinstance(jagged.shape[d], int))
+
+
+# ---- Allocation and streams ----
 
 
 def _allocator(device: str) -> Callable[..., Tensor]:
@@ -235,7 +247,7 @@ def _allocator(device: str) -> Callable[..., Tensor]:
     return _find(f"torch._C:_dynamo.guards._empty_strided_{device}", allocate)
 
 
-# Inductor's (shape, strides, dtype) -> a tensor on the current device, which skips the dispatcher.
+# Inductor's allocators take (shape, strides, dtype), use the current device and skip dispatch.
 allocate_on_cpu, allocate_on_gpu = _allocator("cpu"), _allocator("cuda")
 
 # The public versions take 9 and 0.5 microseconds.

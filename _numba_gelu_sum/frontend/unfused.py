@@ -1,7 +1,7 @@
 """GELU and sums in PyTorch operations, which can be differentiated to any order in either mode.
 
-*Accurate* ones follow `numerics.gelu` and keep the library's error bounds. The others are PyTorch's
-own, for exported programs and for devices that may lack float64. Both keep the limits at inf.
+With `accurate`, they follow `numerics.gelu` and keep the library's error bounds. Without, they are
+PyTorch's own, for exports and for devices that may lack float64. Both keep the limits at inf.
 """
 
 import functools
@@ -13,17 +13,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .arguments import may_hold
+from .checks import may_hold
 
-_FAR = 40  # both tails are 0 here, even in float64
+_FAR = 40  # Beyond this, both forms of the tail are 0, even in float64.
 _LINEAR = 2 * math.sqrt(2 / math.pi)
 _CUBIC = 0.044715 * _LINEAR
-BLOCK = 32  # float64 terms that are added in a row
+BLOCK = 32  # the most float64 terms that an accurate sum adds one after another
 
 
 def working_dtype(tensors: Mapping[str, Tensor]) -> torch.dtype:
     """As in the kernels, one float64 tensor gives the whole call that range."""
-    wide = any([one.dtype == torch.float64 for one in tensors.values()])
+    wide = any([tensor.dtype == torch.float64 for tensor in tensors.values()])
     return torch.float64 if wide else torch.float32
 
 
@@ -40,7 +40,7 @@ def in_range(values: Tensor, size: int) -> Tensor:
 
 
 def without_masked(values: Tensor, weight: Tensor | None) -> Tensor:
-    """Where the weight is zero, no inf or NaN passes, in either direction.
+    """The values, with no inf or NaN passing forward or backward where the weight is zero.
 
     A float weight has derivatives of its own there, so finite values must still pass.
     """
@@ -60,29 +60,29 @@ def without_masked(values: Tensor, weight: Tensor | None) -> Tensor:
 
 
 def gelu_for(x: Tensor, accurate: bool) -> Callable[[Tensor, str], Tensor]:
-    """gelu(z, form), where z is x with any bias."""
+    """The function gelu(z, approximate) to use, where z is x plus any bias."""
     precision = torch.promote_types(x.dtype, torch.float32)
     return gelu if accurate else functools.partial(_pytorchs_gelu, precision=precision)
 
 
-def gelu(z: Tensor, form: str) -> Tensor:
+def gelu(z: Tensor, approximate: str) -> Tensor:
     t = _magnitude(z)
-    return torch.where(z < 0, 0, z) - t * _tail(t, form)
+    return torch.where(z < 0, 0, z) - t * _tail(t, approximate)
 
 
-def _pytorchs_gelu(z: Tensor, form: str, precision: torch.dtype) -> Tensor:
-    """It is no more precise than x needs, since ONNX Runtime has no erf in float64."""
-    near = torch.where(z.abs() > _FAR, 0, z)  # F.gelu is NaN at -inf, and may overflow near inf
-    terms = F.gelu(near.to(precision), approximate=form).to(z.dtype)
+def _pytorchs_gelu(z: Tensor, approximate: str, precision: torch.dtype) -> Tensor:
+    """`F.gelu`, in no more precision than x needs, since ONNX Runtime has no erf in float64."""
+    near = torch.where(z.abs() > _FAR, 0, z)  # F.gelu is NaN at -inf, and may overflow near inf.
+    terms = F.gelu(near.to(precision), approximate=approximate).to(z.dtype)
     if precision != z.dtype:
         terms = torch.where(near.abs() < torch.finfo(precision).eps, near / 2, terms)
     return torch.where(z > _FAR, z, terms)
 
 
-def slope(z: Tensor, form: str) -> Tensor:
+def derivative(z: Tensor, approximate: str) -> Tensor:
     t = _magnitude(z)
-    tail = _tail(t, form)
-    if form == "tanh":
+    tail = _tail(t, approximate)
+    if approximate == "tanh":
         density = tail * (1 - tail) * (_LINEAR + 3 * _CUBIC * t * t)
     else:
         density = torch.exp(-0.5 * t * t) / math.sqrt(2 * math.pi)
@@ -91,19 +91,19 @@ def slope(z: Tensor, form: str) -> Tensor:
 
 
 def _magnitude(z: Tensor) -> Tensor:
-    """Clamped. `abs` and `clamp` would give the wrong derivatives at 0 and at NaN."""
+    """min(|z|, _FAR). `abs` and `clamp` would give the wrong derivatives at 0 and at NaN."""
     t = torch.where(z < 0, -z, z)
     return torch.where(t > _FAR, _FAR, t)
 
 
-def _tail(t: Tensor, form: str) -> Tensor:
-    if form == "tanh":
+def _tail(t: Tensor, approximate: str) -> Tensor:
+    if approximate == "tanh":
         return torch.sigmoid(-t * (_LINEAR + _CUBIC * t * t))
     return 0.5 * torch.erfc(t * math.sqrt(0.5))
 
 
 def add_up(terms: Tensor, dims: tuple[int, ...], accurate: bool) -> Tensor:
-    """Keeps `dims`. PyTorch's own sum may drift, so an accurate one is widened or in blocks."""
+    """Sum with keepdim. PyTorch's own sum may drift, so an accurate one is widened or in blocks."""
     if not dims:
         return terms
     if not accurate or terms.dtype != torch.float64:
@@ -117,7 +117,7 @@ def add_up(terms: Tensor, dims: tuple[int, ...], accurate: bool) -> Tensor:
 
 
 def root(squares: Tensor) -> Tensor:
-    """A root of 0, whose derivative is infinite, passes no gradient."""
+    """The square root. At 0, where its derivative is infinite, it passes no gradient."""
     dead = squares == 0
     return squares.masked_fill(dead, 1).sqrt().masked_fill(dead, 0)
 
@@ -127,34 +127,41 @@ def response(norm: Tensor, weight: Tensor, channel_axis: int, eps: float) -> Ten
     return norm / (norm.mean(channel_axis, True) + eps) * weight + 1
 
 
-def quotient(sums: Tensor, totals: Tensor, empty: float) -> Tensor:
-    """With `empty` in place of 0 / 0, which then passes no gradient."""
-    nothing = (totals == 0) & (sums == 0)
-    return torch.where(nothing, empty, sums / torch.where(nothing, 1, totals))
+def quotient(sums: Tensor, divisors: Tensor, empty: float) -> Tensor:
+    """Divide, with `empty` in place of 0 / 0, which then passes no gradient."""
+    nothing = (divisors == 0) & (sums == 0)
+    return torch.where(nothing, empty, sums / torch.where(nothing, 1, divisors))
 
 
 def gradient_terms(
-    z: Tensor, weight: Any, incoming: Tensor, divisor: Tensor, centre: Any, form: str, of: str
+    z: Tensor,
+    weight: Any,
+    grad_output: Tensor,
+    divisor: Tensor,
+    mean_value: Any,
+    approximate: str,
+    wrt: str,
 ) -> Tensor:
-    """What each term adds to the gradient `of` an input. A mean's own value is its `centre`."""
-    if of == "weight":
-        terms = gelu(z, form)
-        if centre is not None:
-            nothing = (divisor == 0) & (centre == 0)
-            incoming, divisor = torch.where(nothing, 0, incoming), torch.where(nothing, 1, divisor)
-            terms = terms - centre
-        return terms * (incoming / divisor)
+    """What each term adds to the gradient of input `wrt`. `mean_value` is a mean's own result."""
+    if wrt == "weight":
+        terms = gelu(z, approximate)
+        if mean_value is not None:
+            nothing = (divisor == 0) & (mean_value == 0)
+            grad_output = torch.where(nothing, 0, grad_output)
+            divisor = torch.where(nothing, 1, divisor)
+            terms = terms - mean_value
+        return terms * (grad_output / divisor)
     if weight is None:
-        return slope(z, form) * (incoming / divisor)
-    share = quotient(weight.to(z.dtype), divisor, 0.0) * without_masked(incoming, weight)
-    return slope(z, form) * share
+        return derivative(z, approximate) * (grad_output / divisor)
+    grad_gelu = quotient(weight.to(z.dtype), divisor, 0.0) * without_masked(grad_output, weight)
+    return derivative(z, approximate) * grad_gelu
 
 
-def summed_to(model: Tensor, terms: Tensor) -> Tensor:
-    """Over the axes along which that was broadcast."""
-    shape = with_rank(model, terms.dim()).shape
+def summed_to(like: Tensor, terms: Tensor) -> Tensor:
+    """Sum the terms over the axes along which `like` was broadcast, to its shape."""
+    shape = with_rank(like, terms.dim()).shape
     shared = [d for d, size in enumerate(shape) if not may_hold(size != 1)]
-    return add_up(terms, tuple(shared), True).reshape(model.shape)
+    return add_up(terms, tuple(shared), True).reshape(like.shape)
 
 
 def with_rank(tensor: Tensor, rank: int, at: int = 0) -> Tensor:

@@ -1,22 +1,51 @@
-"""Scalar building blocks in portable Numba. The CUDA back end overrides some with PTX.
+"""Scalar building blocks in portable Numba. Each back end overrides some with faster ones.
 
 Elements travel as *words*: signed integers whose low bits are the element's. Numba has no
 half types on the CPU, and one representation serves every dtype.
 """
 
 import abc
+import inspect
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numba
 import numpy as np
 from numba import types
+from numba.core.datamodel import default_manager
 from numba.extending import intrinsic
 
-from ..core.operands import FLOATS, ITEMSIZE, accumulator
-from .lowering import Function, emits
+from ..core.layout import FLOATS, ITEMSIZE, accumulator
+from . import Builder, Function, Real, Value, Word
 
 WORD = {dtype: getattr(np, f"int{8 * size}") for dtype, size in ITEMSIZE.items()}
+
+
+# ---- Functions whose bodies are written in LLVM ----
+
+
+def emits(typed: Function) -> Callable[[Function], Function]:
+    """Makes a Numba function of emit(builder, *LLVM values), which returns an LLVM value.
+
+    typed(*the arguments' Numba types) gives that function's signature.
+    """
+
+    def decorate(emit: Function) -> Function:
+        def generate(context: Any, builder: Builder, signature: Any, args: Any) -> Value:
+            return emit(builder, *args)
+
+        def define(typing: Any, *given: Any) -> Any:
+            return typed(*given), generate
+
+        define.__signature__ = inspect.signature(emit)  # type: ignore[attr-defined]
+        return intrinsic(define)
+
+    return decorate
+
+
+def llvm_type(numba_type: Any) -> Any:
+    return default_manager.lookup(numba_type).get_value_type()
 
 
 @intrinsic
@@ -26,14 +55,17 @@ def bitcast(typing: Any, value: Any) -> Any:
     return getattr(types, f"{family}{value.bitwidth}")(value), _emit_bitcast
 
 
-def _emit_bitcast(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    """One function for both devices: older Numba looks only for the one that it was given last."""
+def _emit_bitcast(context: Any, builder: Builder, signature: Any, args: Any) -> Value:
+    """Both devices must share this function: older Numba finds only the last that it was given."""
     return builder.bitcast(args[0], context.get_value_type(signature.return_type))
 
 
 @emits(lambda condition, a, b: a(types.boolean, a, a))
-def _select(builder: Any, condition: Any, a: Any, b: Any) -> Any:
+def _select(builder: Builder, condition: Value, a: Value, b: Value) -> Value:
     return builder.select(condition, a, b)
+
+
+# ---- Arithmetic ----
 
 
 class Arithmetic(abc.ABC):
@@ -46,7 +78,7 @@ class Arithmetic(abc.ABC):
 
     @abc.abstractmethod
     def jit(self, function: Function) -> Function:
-        """A helper that the device's compiler inlines."""
+        """Makes a helper that the device's compiler inlines."""
 
     def at_most(self) -> Function:
         """min(value, limit); NaN stays NaN."""
@@ -65,7 +97,7 @@ class Arithmetic(abc.ABC):
         real = numba.from_dtype(self.real)
 
         @emits(lambda t: real(real))
-        def horner(builder: Any, t: Any) -> Any:
+        def horner(builder: Builder, t: Value) -> Value:
             constants = [t.type(float(c)) for c in reversed(lowest_first)]
             value, *others = self.coefficients(builder, constants)
             for coefficient in others:
@@ -78,8 +110,8 @@ class Arithmetic(abc.ABC):
         """a * b + c, in one instruction where the device has one."""
         return self._multiply_add
 
-    def emit_multiply_add(self, builder: Any, a: Any, b: Any, c: Any) -> Any:
-        return builder.fadd(builder.fmul(a, b), c)  # a GPU's compiler fuses these unasked
+    def emit_multiply_add(self, builder: Builder, a: Value, b: Value, c: Value) -> Value:
+        return builder.fadd(builder.fmul(a, b), c)  # A GPU's compiler fuses these by itself.
 
     def select(self) -> Function:
         """`a if condition else b`, without a branch.
@@ -89,7 +121,7 @@ class Arithmetic(abc.ABC):
         """
         return _select
 
-    def coefficients(self, builder: Any, constants: list[Any]) -> list[Any]:
+    def coefficients(self, builder: Builder, constants: list[Value]) -> list[Value]:
         """The LLVM values by which a polynomial refers to these constants."""
         return constants
 
@@ -105,7 +137,7 @@ class Arithmetic(abc.ABC):
         rounder = real(1.5 * 2**fraction_bits + bias)
         lowest, zero = real(1 - bias), real(0)
 
-        def exp2(p: Any) -> Any:
+        def exp2(p: Real) -> Real:
             rounded = p + rounder
             power = bitcast(word(bitcast(rounded) << fraction_bits))
             return series(p - (rounded - rounder)) * (zero if p < lowest else power)
@@ -113,21 +145,21 @@ class Arithmetic(abc.ABC):
         return self.jit(exp2)
 
     def carry(self) -> Function:
-        """(total, recent) -> the same sum, with all that fits moved into total.
+        """carry(total, recent) returns a pair with the same sum, and all that fits in the total.
 
         Calling it every few terms is compensated summation: the error stops growing with the
         length. Once total is inf the remainder would be NaN, and is replaced to keep the inf.
         """
         at_least, lowest = self.at_least(), np.finfo(self.real).min
 
-        def carry(total: Any, recent: Any) -> Any:
+        def carry(total: Real, recent: Real) -> tuple[Real, Real]:
             moved = total + recent
             return moved, at_least(recent - (moved - total), lowest)
 
         return self.jit(carry)
 
     def decoder(self, dtype: str) -> Function:
-        """A word of `dtype` -> real."""
+        """A function from a word of `dtype` to a real."""
         real, word = self.real, WORD[dtype]
         if dtype == "bool":
             return self.jit(lambda bits: real(1) if word(bits) else real(0))
@@ -142,7 +174,7 @@ class Arithmetic(abc.ABC):
         return self.jit(lambda bits: real(bitcast(word(bits))))
 
     def encoder(self, dtype: str) -> Function:
-        """real -> a word of `dtype`, rounded once, to nearest even."""
+        """A function from a real to a word of `dtype`. It rounds once, to nearest even."""
         if dtype in ("float32", "float64"):
             target = getattr(np, dtype)
             return self.jit(lambda value: bitcast(target(value)))
@@ -159,10 +191,12 @@ class Arithmetic(abc.ABC):
         return self.jit(_encode_float16 if dtype == "float16" else _encode_bfloat16)
 
 
-_REBIAS = (127 - 15) << 23  # between the exponent fields of float32 and float16
+# ---- Conversions to and from half precision ----
+
+_REBIAS = (127 - 15) << 23  # the difference between the exponent biases of float32 and float16
 
 
-def _decode_float16(bits: Any) -> Any:
+def _decode_float16(bits: Word) -> Real:
     magnitude = np.int32(bits & 0x7FFF)
     if magnitude < 0x0400:  # subnormal
         widened = bitcast(np.float32(magnitude) * np.float32(2**-24))
@@ -173,10 +207,10 @@ def _decode_float16(bits: Any) -> Any:
     return bitcast(np.int32(widened | (bits & 0x8000) << 16))
 
 
-def _encode_float16(value: Any) -> Any:
+def _encode_float16(value: Real) -> Word:
     magnitude = abs(value)
     bits = bitcast(magnitude)
-    if magnitude < np.float32(2**-14):  # subnormal: the addition rounds to a multiple of 2**-24
+    if magnitude < np.float32(2**-14):  # For a subnormal, adding 0.5 rounds to units of 2**-24.
         narrowed = np.int32(bitcast(magnitude + np.float32(0.5)) & 0x7FF)
     elif magnitude < np.float32(65520):
         narrowed = np.int32(np.int32(bits - _REBIAS + 0xFFF + (bits >> 13 & 1)) >> 13)
@@ -185,14 +219,14 @@ def _encode_float16(value: Any) -> Any:
     return np.int32(narrowed | bitcast(value) >> 16 & 0x8000)
 
 
-def _encode_bfloat16(value: Any) -> Any:
+def _encode_bfloat16(value: Real) -> Word:
     bits = bitcast(value)
     rounded = np.int32(np.int32(bits + 0x7FFF + (bits >> 16 & 1)) >> 16 & 0xFFFF)
     return rounded if value == value else np.int32(0x7FC0)
 
 
-def _round_to_odd(value: Any) -> Any:
-    """float64 -> float32 in a way that a second, coarser rounding cannot tell from the first."""
+def _round_to_odd(value: Real) -> Real:
+    """Narrows float64 to float32, so that rounding again to a half equals rounding only once."""
     nearest = np.float32(value)
     if nearest == value or value != value:
         return nearest

@@ -1,24 +1,26 @@
-"""Which segment a row lies in, once for both devices.
+"""Finds the segment that a row lies in, on either device.
 
-The rows before the first offset count as segment -1, and those from the last as one past the last
-segment. `offsets` is (address, stride, entries, rows), where rows is the length of x.
+Rows before the first offset count as segment -1, and rows from the last offset on count as the
+segment after the last.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
-from .lowering import Function
+from . import Function, Index
 
+# (address, stride, entries, rows), where `rows` is how many rows the offsets cut into segments.
+Offsets: TypeAlias = Any
 NO_SEGMENT = -2
 
 
 def bounder(read: Function, index: Any, jit: Callable[[Function], Function]) -> Function:
-    """bound(offsets, at) -> that offset, forced within x. After the last comes the end of x.
+    """bound(offsets, at) reads that offset, clamped to [0, rows]. After the last comes `rows`.
 
-    `read` takes an address and `offsets`, and `index` is the cast to the type of these numbers.
+    read(address, offsets) loads one offset, and `index` casts to the kernel's integer type.
     """
 
-    def bound(offsets: Any, at: Any) -> Any:
+    def bound(offsets: Offsets, at: Index) -> Index:
         address, stride, entries, rows = offsets[:4]
         if at == entries:
             return rows
@@ -28,20 +30,20 @@ def bounder(read: Function, index: Any, jit: Callable[[Function], Function]) -> 
 
 
 def finder(bound: Function, index: Any, jit: Callable[[Function], Function]) -> Function:
-    """find(offsets, earlier, its end, row) -> (segment, start, end), for a row from that end on.
+    """find(offsets, earlier, earlier_end, row) returns the row's segment, and its start and end.
 
-    With no earlier segment, give NO_SEGMENT and 0. Even if the offsets are in no order, the result
-    has 0 <= start <= row < end <= rows.
+    The search starts after the segment `earlier`, which must end at or before the row. If none is
+    known, pass NO_SEGMENT and 0. Even for unsorted offsets, 0 <= start <= row < end <= rows.
     """
 
-    def find(offsets: Any, earlier: Any, earlier_end: Any, row: Any) -> Any:
+    def find(offsets: Offsets, earlier: Index, earlier_end: Index, row: Index) -> tuple[Index, ...]:
         entries, low, start = offsets[2], index(earlier + 1), earlier_end
-        # It is mostly the next segment. Doubling the reach passes a run of empty ones quickly.
-        high, reach = index(low + 1), index(1)
+        # The row is usually in the next segment. Doubling the jump passes empty ones quickly.
+        high, jump = index(low + 1), index(1)
         end = bound(offsets, high)
         while end <= row:
-            low, start, reach = high, end, index(reach + reach)
-            high = index(low + min(reach, index(entries - low)))
+            low, start, jump = high, end, index(jump + jump)
+            high = index(low + min(jump, index(entries - low)))
             end = bound(offsets, high)
         while index(high - low) > 1:
             middle = index(low + index(index(high - low) >> 1))

@@ -1,100 +1,176 @@
-"""The terms that a job sums or stores, from whichever operands it has. With z = x + bias:
+"""The terms that a job sums or stores, built from whichever operands it has.
 
-    GELU           weight * gelu(z)
-    WEIGHT         weight
-    SLOPE          incoming * scale * weight / total * gelu'(z)
-    WEIGHT_SLOPE   incoming * scale / total * (gelu(z) - centre)
+Sums, means and their gradients, with z = x + bias:
 
-A zero weight leaves GELU and SLOPE out, whatever the others hold. The last takes an inf or NaN
-under a zero weight as 0, and leaves out a mean that has no weight at all. The terms of
-`gelu_rescale` are in `rescaled`.
+    IDENTITY          x
+    GELU              weight * gelu(z)
+    WEIGHT            weight
+    X_GRAD            grad_output * alpha * weight / weight_sum * gelu'(z)
+    WEIGHT_GRAD       grad_output * alpha / weight_sum * (gelu(z) - mean)
 
-An *element* is a compiled function (load, j) -> real. The kernel decides what `load` and j mean.
+Where the weight is 0, GELU and X_GRAD are left out, whatever the other operands hold. WEIGHT_GRAD
+takes an inf or NaN under a zero weight as 0, and is left out for a mean that has no weight at all.
+
+`gelu_rescale` and GRN, with g = gelu(x):
+
+    SQUARE            g * g
+    RESCALED          g * scale + shift
+    SCALE_GRAD        grad_output * g
+    SHIFT_GRAD        grad_output
+    X_GRAD_VIA_MEAN   gelu'(x) * (grad_output * scale + shift * alpha)
+    X_GRAD_VIA_NORM   gelu'(x) * (grad_output * scale + shift / norm * g)
+    ROOT              sqrt(x)
+    RESPONSE          1 + scale * sqrt(x) / (norm + alpha), for GRN's weight, mean norm and eps
+
+In X_GRAD_VIA_NORM, `shift / norm * g` is 0 if the norm or the shift is, whatever the others hold. A
+zero shift is all that tells a compiled backward pass that the statistic went unused.
 """
 
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from ..core.jobs import Term
-from ..core.operands import Role
-from . import gelu, rescaled
+from ..core.layout import Role
+from . import Function, Index, Real, gelu
 from .arithmetic import Arithmetic
-from .lowering import Function
 
+# For each role, a function (load, j) that reads an element. The kernel decides what those two mean.
 Elements = Mapping[Role, Function]
-_FACTORS = {  # the total goes first, since weight / total is modest whatever they are
+# 1 / weight_sum comes first, because weight / weight_sum is modest however large or small both are.
+_FACTORS = {
     Term.IDENTITY: (),
     Term.WEIGHT: (),
     Term.GELU: (Role.WEIGHT,),
-    Term.SLOPE: (Role.TOTAL, Role.WEIGHT, Role.SCALE, Role.INCOMING),
-    Term.WEIGHT_SLOPE: (Role.TOTAL, Role.SCALE, Role.INCOMING),
+    Term.X_GRAD: (Role.WEIGHT_SUM, Role.WEIGHT, Role.ALPHA, Role.GRAD_OUTPUT),
+    Term.WEIGHT_GRAD: (Role.WEIGHT_SUM, Role.ALPHA, Role.GRAD_OUTPUT),
 }
 
 
 def adder(
-    term: Term, form: str, elements: Elements, arithmetic: Arithmetic, zeros: bool = True
+    term: Term, approximate: str, elements: Elements, arithmetic: Arithmetic, zeros: bool = True
 ) -> Function:
-    """add(running, load, j) -> that sum plus the term.
+    """add(running, load, j) returns the running sum plus the term.
 
-    Without `zeros`, the kernel itself skips every zero weight.
+    `zeros` says whether it can meet a zero weight. Pass False if the kernel skips them all itself.
     """
     if term not in _FACTORS:
-        return rescaled.adder(term, form, elements, arithmetic)
+        return _rescale_adder(term, approximate, elements, arithmetic)
     jit, multiply_add, select = arithmetic.jit, arithmetic.multiply_add(), arithmetic.select()
-    value, factor = _value(term, form, elements, arithmetic), _factor(term, elements, arithmetic)
+    value = _value(term, approximate, elements, arithmetic)
+    factor = _factor(term, elements, arithmetic)
     if factor is None:
         return jit(lambda running, load, j: running + value(load, j))
 
-    def add(running: Any, load: Any, j: Any) -> Any:
+    @jit
+    def add(running: Real, load: Any, j: Index) -> Real:
         return multiply_add(factor(load, j), value(load, j), running)
 
-    zero, weight, total = arithmetic.real(0), elements.get(Role.WEIGHT), elements.get(Role.TOTAL)
-    if term == Term.WEIGHT_SLOPE and total:
-        centre = elements[Role.CENTRE]
-        counts = jit(lambda load, j: (total(load, j) != zero) | (centre(load, j) != zero))
-    elif term != Term.WEIGHT_SLOPE and weight and zeros:
-        counts = jit(lambda load, j: weight(load, j) != zero)
+    zero = arithmetic.real(0)
+    weight, weight_sum = elements.get(Role.WEIGHT), elements.get(Role.WEIGHT_SUM)
+    if term == Term.WEIGHT_GRAD and weight_sum:
+        mean = elements[Role.MEAN]
+        included = jit(lambda load, j: (weight_sum(load, j) != zero) | (mean(load, j) != zero))
+    elif term != Term.WEIGHT_GRAD and weight and zeros:
+        included = jit(lambda load, j: weight(load, j) != zero)
     else:
-        return jit(add)
-    added = jit(add)
-    return jit(lambda running, load, j: select(counts(load, j), added(running, load, j), running))
+        return add
+    return jit(lambda running, load, j: select(included(load, j), add(running, load, j), running))
 
 
-def nothing(elements: Elements, arithmetic: Arithmetic) -> Any:
-    """What to add a lone term to. -0.0 takes no instruction, but a masked term must give 0.0."""
+def nothing(elements: Elements, arithmetic: Arithmetic) -> Real:
+    """The zero to add a lone term to. Adding -0.0 is free, but a masked term must give +0.0."""
     return arithmetic.real(0.0 if Role.WEIGHT in elements else -0.0)
 
 
-def _value(term: Term, form: str, elements: Elements, arithmetic: Arithmetic) -> Function:
+def _value(term: Term, approximate: str, elements: Elements, arithmetic: Arithmetic) -> Function:
+    """The term without its `_FACTORS`."""
     jit, x = arithmetic.jit, elements[Role.X]
     if term in (Term.IDENTITY, Term.WEIGHT):
         return x if term == Term.IDENTITY else elements[Role.WEIGHT]
-    apply = (gelu.slope if term == Term.SLOPE else gelu.value)(form, arithmetic)
+    apply = (gelu.derivative if term == Term.X_GRAD else gelu.value)(approximate, arithmetic)
     if bias := elements.get(Role.BIAS):
         value = jit(lambda load, j: apply(x(load, j) + bias(load, j)))
     else:
         value = jit(lambda load, j: apply(x(load, j)))
-    if term != Term.WEIGHT_SLOPE:
+    if term != Term.WEIGHT_GRAD:
         return value
     weight, select = elements[Role.WEIGHT], arithmetic.select()
     zero, infinity = arithmetic.real(0), arithmetic.real("inf")
 
     @jit
-    def usable(load: Any, j: Any) -> Any:
-        found = value(load, j)
-        return select((found < infinity) | (weight(load, j) != zero), found, zero)
+    def usable(load: Any, j: Index) -> Real:
+        activation = value(load, j)
+        return select((activation < infinity) | (weight(load, j) != zero), activation, zero)
 
-    centre = elements.get(Role.CENTRE)
-    return jit(lambda load, j: usable(load, j) - centre(load, j)) if centre else usable
+    mean = elements.get(Role.MEAN)
+    return jit(lambda load, j: usable(load, j) - mean(load, j)) if mean else usable
 
 
 def _factor(term: Term, elements: Elements, arithmetic: Arithmetic) -> Function | None:
+    """The product of those of the term's `_FACTORS` that the job has, if it has any."""
+
     def product(first: Function, second: Function) -> Function:
         return arithmetic.jit(lambda load, j: first(load, j) * second(load, j))
 
     factors = {role: elements[role] for role in _FACTORS[term] if role in elements}
-    if total := factors.get(Role.TOTAL):
+    if weight_sum := factors.get(Role.WEIGHT_SUM):
         reciprocal = arithmetic.reciprocal()
-        factors[Role.TOTAL] = arithmetic.jit(lambda load, j: reciprocal(total(load, j)))
+        factors[Role.WEIGHT_SUM] = arithmetic.jit(lambda load, j: reciprocal(weight_sum(load, j)))
     return functools.reduce(product, factors.values()) if factors else None
+
+
+def _rescale_adder(
+    term: Term, approximate: str, elements: Elements, arithmetic: Arithmetic
+) -> Function:
+    """`adder` for the terms of `gelu_rescale` and GRN."""
+    jit, multiply_add, select = arithmetic.jit, arithmetic.multiply_add(), arithmetic.select()
+    value = gelu.value(approximate, arithmetic)
+    derivative = gelu.derivative(approximate, arithmetic)
+    zero, one = arithmetic.real(0), arithmetic.real(1)
+    absent, reciprocal = jit(lambda load, j: -zero), arithmetic.reciprocal()
+    roles = Role.X, Role.GRAD_OUTPUT, Role.SCALE, Role.SHIFT, Role.ALPHA, Role.NORM
+    x, grad_output, scale, shift, alpha, norm = (elements.get(role, absent) for role in roles)
+
+    def square(running: Real, load: Any, j: Index) -> Real:
+        g = value(x(load, j))
+        return multiply_add(g, g, running)
+
+    def rescaled(running: Real, load: Any, j: Index) -> Real:
+        return running + multiply_add(value(x(load, j)), scale(load, j), shift(load, j))
+
+    def scale_grad(running: Real, load: Any, j: Index) -> Real:
+        return multiply_add(grad_output(load, j), value(x(load, j)), running)
+
+    def shift_grad(running: Real, load: Any, j: Index) -> Real:
+        return running + grad_output(load, j)
+
+    def x_grad_via_mean(running: Real, load: Any, j: Index) -> Real:
+        grad_g = multiply_add(grad_output(load, j), scale(load, j), shift(load, j) * alpha(load, j))
+        return multiply_add(derivative(x(load, j)), grad_g, running)
+
+    def x_grad_via_norm(running: Real, load: Any, j: Index) -> Real:
+        via_norm = shift(load, j) * reciprocal(norm(load, j)) * value(x(load, j))
+        used = (norm(load, j) != zero) & (shift(load, j) != zero)
+        grad_g = multiply_add(grad_output(load, j), scale(load, j), select(used, via_norm, zero))
+        return multiply_add(derivative(x(load, j)), grad_g, running)
+
+    def root(running: Real, load: Any, j: Index) -> Real:
+        return running + math.sqrt(x(load, j))
+
+    def response(running: Real, load: Any, j: Index) -> Real:
+        ratio = math.sqrt(x(load, j)) / (norm(load, j) + alpha(load, j))
+        return running + multiply_add(scale(load, j), ratio, one)
+
+    adders = {
+        Term.ROOT: root,
+        Term.RESPONSE: response,
+        Term.SQUARE: square,
+        Term.RESCALED: rescaled,
+        Term.SCALE_GRAD: scale_grad,
+        Term.SHIFT_GRAD: shift_grad,
+        Term.X_GRAD_VIA_MEAN: x_grad_via_mean,
+        Term.X_GRAD_VIA_NORM: x_grad_via_norm,
+    }
+    return jit(adders[term])

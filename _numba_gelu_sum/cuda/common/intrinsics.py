@@ -1,4 +1,8 @@
-"""Everything that speaks PTX or LLVM: the file to port when Numba's extension API changes."""
+"""All of the GPU's PTX and LLVM: the file to port when Numba's extension API changes.
+
+An `@intrinsic` function receives its arguments' Numba types. It returns its signature and a
+`generate` function, which emits the code. `tests/emulator.py` has a stand-in for each public name.
+"""
 
 import functools
 from typing import Any
@@ -9,11 +13,11 @@ from numba import cuda, types
 from numba.core import cgutils
 from numba.cuda.extending import intrinsic
 
-from ...core.operands import ITEMSIZE
+from ...core.layout import ITEMSIZE
+from ...numerics import Function
 from ...numerics.arithmetic import Arithmetic
-from ...numerics.lowering import Function
 
-FIRST_STRIDE = 3  # among the fields of an axis, as `locate` takes it
+FIRST_STRIDE = 3  # where the strides start in an axis: (size, magic, shift, *strides)
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _REGISTER = {"i16": "h", "i32": "r", "i64": "l", "float": "f"}
 
@@ -36,7 +40,7 @@ def _ptx(builder: Any, text: str, results: list[Any], args: list[Any], memory: b
 def _instruction(text: str, signature: Any, memory: bool = False) -> Function:
     """One PTX instruction as a function of up to two arguments."""
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
         if signature.return_type == types.void:
             _ptx(builder, text, [], list(args), memory)
             return None
@@ -52,16 +56,16 @@ def _instruction(text: str, signature: Any, memory: bool = False) -> Function:
 
 _UNARY = types.float32(types.float32)
 _BINARY = types.float32(types.float32, types.float32)
-# (a, b) -> the word that has a's high half and then b's low one.
+# join_halves(a, b) -> the word whose low half is a's high half, and whose high half is b's low one.
 join_halves = _instruction("prmt.b32 $0, $1, $2, 0x5432;", types.int32(types.int32, types.int32))
-# (address, count) adds atomically. Integers give the same sum in any order.
+# add_to_shared(address, count) adds atomically. Integers give the same sum in any order.
 add_to_shared = _instruction(
     "red.shared.add.s32 [$0], $1;", types.void(types.int32, types.int32), memory=True
 )
 
 
 class CudaArithmetic(Arithmetic):
-    """Single instructions, where the GPU has them."""
+    """`Arithmetic` that uses a single PTX instruction wherever the GPU has one."""
 
     def __init__(self, dtype: str, capability: tuple[int, int]) -> None:
         super().__init__(dtype)
@@ -70,9 +74,9 @@ class CudaArithmetic(Arithmetic):
         self._helpers: dict[Any, Function] = {}
 
     def jit(self, function: Function) -> Function:
-        """Closures of one source over equal values are one helper, which compiles once."""
+        """Closures with the same code and equal values share a device function, compiled once."""
         values = [cell.cell_contents for cell in function.__closure__ or ()]
-        key = function.__code__, *values, repr(values)  # 1 == 1.0 == True, and 0.0 == -0.0
+        key = function.__code__, *values, repr(values)  # repr tells 1 from 1.0, and 0.0 from -0.0.
         if key not in self._helpers:
             self._helpers[key] = cuda.jit(function, device=True, forceinline=True)
         return self._helpers[key]
@@ -105,7 +109,7 @@ class CudaArithmetic(Arithmetic):
         return self.jit(lambda value: pair(value, np.float32(0)))
 
     def pair_encoder(self, dtype: str) -> Function:
-        """Two reals -> one word that holds both as `dtype`, the first in its low half."""
+        """pair(a, b) -> one word that holds both as `dtype`, the first in its low half."""
         if self._single and self.ampere:
             name = "f16x2" if dtype == "float16" else "bf16x2"
             signature = types.int32(types.float32, types.float32)
@@ -114,11 +118,11 @@ class CudaArithmetic(Arithmetic):
         return self.jit(lambda low, high: np.int32(encode(low) | encode(high) << 16))
 
 
-arithmetic = functools.cache(CudaArithmetic)  # so that kernels share their helpers
+arithmetic = functools.cache(CudaArithmetic)  # Cached, so that kernels share device functions.
 
 
 def integer(bits: int) -> Any:
-    """A cast. Numba widens all integer arithmetic to 64 bits, which a GPU does in two steps."""
+    """A narrowing cast. Numba widens integers to 64 bits, where a GPU needs two instructions."""
     return getattr(np, f"int{bits}")
 
 
@@ -126,13 +130,13 @@ def integer(bits: int) -> Any:
 def locate(typing: Any, index: Any, axes: Any) -> Any:
     """Each operand's byte offset at the `index`th position of some axes.
 
-    An axis comes as (size, magic, shift, *strides), where n // size is
-    high_half(2n * magic) >> shift: a GPU has no instruction for integer division.
+    An axis is (size, magic, shift, *strides). A GPU has no instruction for integer division, so
+    n // size is computed as high_half(2n * magic) >> shift.
     """
     scalar, fields = axes.dtype.dtype, range(axes.dtype.count)
     multiply = "mul.wide.s32 $0, $1, $2;" if scalar.bitwidth == 32 else "mul.lo.s64 $0, $1, $2;"
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
         rest, table = args
         offsets = [_I64(0) for _ in fields[FIRST_STRIDE:]]
         for a in range(axes.count):
@@ -156,36 +160,37 @@ def advance(typing: Any, address: Any, steps: Any, stride: Any) -> Any:
     """address + steps * stride as one instruction, so that no register pair keeps the product."""
     text = f"mad.{'wide.s32' if steps.bitwidth == 32 else 'lo.s64'} $0, $2, $3, $1;"
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
         return _ptx(builder, text, [_I64], list(args))
 
     return types.int64(types.int64, steps, steps), generate
 
 
-def _access(dtype: str, width: int) -> tuple[str, int]:
+def _access_type(dtype: str, width: int) -> tuple[str, int]:
     """The PTX type of an access to `width` elements, and the number of registers it takes."""
     bits = min(64 if ITEMSIZE[dtype] == 8 else 32, 8 * width * ITEMSIZE[dtype])
     words = 8 * width * ITEMSIZE[dtype] // bits
     return (f".v{words}" if words > 1 else "") + f".b{bits}", words
 
 
-def _operands(first: int, length: int) -> str:
+def _ptx_list(first: int, length: int) -> str:
+    """The placeholders of a scalar or vector operand: "$1" or "{$1, $2}"."""
     names = ", ".join(f"${i}" for i in range(first, first + length))
     return f"{{{names}}}" if length > 1 else names
 
 
 @intrinsic
 def registers(typing: Any, length: Any, dtype: Any) -> Any:
-    """As `cuda.local.array`, but a bare pointer, which compiles far quicker.
+    """A local array as a bare pointer, which compiles far quicker than `cuda.local.array`.
 
     The elements stay in registers if every index is a constant once short loops are unrolled.
     """
     if not isinstance(length, types.IntegerLiteral):
-        return None  # Numba then asks again, with the constant
+        return None  # Numba then tries again, with the length as a literal.
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        room = ir.ArrayType(context.get_data_type(dtype.instance_type), length.literal_value)
-        return cgutils.gep_inbounds(builder, cgutils.alloca_once(builder, room), 0, 0)
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+        array_type = ir.ArrayType(context.get_data_type(dtype.instance_type), length.literal_value)
+        return cgutils.gep_inbounds(builder, cgutils.alloca_once(builder, array_type), 0, 0)
 
     return types.CPointer(dtype.instance_type)(length, dtype), generate
 
@@ -196,23 +201,22 @@ def loader(
 ) -> Function:
     """load(address, words, at): `width` elements, in one instruction, into 32-bit words[at:].
 
-    A `cached` one asks the first-level cache to keep its neighbours while x streams through, and a
-    `streamed` one asks every cache to drop it first.
+    A `cached` load asks L1 to keep its line while x streams through. A `streamed` load asks every
+    cache to evict its line first.
     """
-    suffix, length = _access(dtype, width)
+    suffix, length = _access_type(dtype, width)
     register = _I64 if suffix.endswith("64") else _I32
-    space, address_type = (
-        ("shared", types.int32) if shared else (f"global{'.cs' * streamed}.nc", types.int64)
-    )
-    text = f"ld.{space}{'.L1::evict_last' * cached}{suffix} {_operands(0, length)}, [${length}];"
+    space = "shared" if shared else f"global{'.cs' * streamed}.nc"
+    address_type = types.int32 if shared else types.int64
+    text = f"ld.{space}{'.L1::evict_last' * cached}{suffix} {_ptx_list(0, length)}, [${length}];"
 
     @intrinsic
     def load(typing: Any, address: Any, words: Any, at: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-            # Marked as touching memory so that it stays ahead of the arithmetic that waits for it.
+        def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+            # With a side effect, the load stays ahead of the arithmetic that waits for it.
             loaded = _ptx(builder, text, [register] * length, [args[0]], memory=True)
             values = cgutils.unpack_tuple(builder, loaded) if length > 1 else [loaded]
-            if register == _I64:  # in halves, which LLVM puts together again
+            if register == _I64:  # Words have 32 bits. LLVM joins the halves again.
                 halves = (builder.lshr(v, _I64(shift)) for v in values for shift in (0, 32))
                 values = [builder.trunc(half, _I32) for half in halves]
             for k, value in enumerate(values):
@@ -226,12 +230,12 @@ def loader(
 @functools.cache
 def storer(dtype: str, width: int, streamed: bool = False) -> Function:
     """store(address, words, at): `width` elements from words[at:], in one instruction."""
-    suffix, length = _access(dtype, width)
-    text = f"st.global{'.cs' * streamed}{suffix} [$0], {_operands(1, length)};"
+    suffix, length = _access_type(dtype, width)
+    text = f"st.global{'.cs' * streamed}{suffix} [$0], {_ptx_list(1, length)};"
 
     @intrinsic
     def store(typing: Any, address: Any, words: Any, at: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
             indices = (builder.add(args[2], _I64(k)) for k in range(length))
             values = [builder.load(builder.gep(args[1], [i])) for i in indices]
             _ptx(builder, text, [], [args[0], *values], memory=True)
@@ -243,17 +247,15 @@ def storer(dtype: str, width: int, streamed: bool = False) -> Function:
 
 @functools.cache
 def shared_memory() -> Function:
-    """() -> the 32-bit address of the block's dynamic shared memory."""
+    """A device function that returns the 32-bit address of the block's dynamic shared memory."""
 
     @intrinsic
     def address_of(typing: Any, array: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            generic = builder.ptrtoint(
-                context.make_array(array)(context, builder, *args).data, _I64
-            )
-            return builder.trunc(
-                _ptx(builder, "cvta.to.shared.u64 $0, $1;", [_I64], [generic]), _I32
-            )
+        def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+            pointer = context.make_array(array)(context, builder, *args).data
+            generic = builder.ptrtoint(pointer, _I64)
+            shared = _ptx(builder, "cvta.to.shared.u64 $0, $1;", [_I64], [generic])
+            return builder.trunc(shared, _I32)
 
         return types.int32(array), generate
 
@@ -269,8 +271,8 @@ def shared_access(dtype: str) -> tuple[Function, Function]:
     )
 
 
-def packet_copier(arithmetic: CudaArithmetic) -> tuple[Function, Function]:
-    """copy(shared, address) starts moving 16 bytes to shared memory; wait() ends all copies."""
+def vector_copier(arithmetic: CudaArithmetic) -> tuple[Function, Function]:
+    """copy(shared, address) starts moving 16 bytes to shared memory; wait() awaits all copies."""
     start, finish = "cp.async.cg.shared.global [$0], [$1], 16;", "cp.async.wait_all;"
     if not arithmetic.ampere:
         start = "{ .reg .b64 a, b; ld.global.v2.b64 {a, b}, [$1]; st.shared.v2.b64 [$0], {a, b}; }"
@@ -293,7 +295,7 @@ def unrolled(times: int, body: Function) -> Function:
         function = typing.resolve_value_type(body)
         called = typing.resolve_function_type(function, (types.int64, *arguments), {})
 
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
             for i in range(times):
                 unpacked = [builder.extract_value(args[0], k) for k in range(len(arguments))]
                 context.get_function(function, called)(builder, [_I64(i), *unpacked])
@@ -310,17 +312,19 @@ def switch(*cases: Function) -> Function:
     @intrinsic
     def run(typing: Any, i: Any, arguments: Any) -> Any:
         functions = [typing.resolve_value_type(case) for case in cases]
-        called = [typing.resolve_function_type(one, (*arguments,), {}) for one in functions]
+        called = [
+            typing.resolve_function_type(function, (*arguments,), {}) for function in functions
+        ]
 
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
             result = cgutils.alloca_once(builder, context.get_value_type(signature.return_type))
             unpacked = [builder.extract_value(args[1], k) for k in range(len(arguments))]
             after = builder.append_basic_block()
             choice = builder.switch(args[0], after)
-            for k, (function, taken) in enumerate(zip(functions, called, strict=True)):
+            for k, (function, call) in enumerate(zip(functions, called, strict=True)):
                 choice.add_case(k, block := builder.append_basic_block())
                 builder.position_at_end(block)
-                builder.store(context.get_function(function, taken)(builder, unpacked), result)
+                builder.store(context.get_function(function, call)(builder, unpacked), result)
                 builder.branch(after)
             builder.position_at_end(after)
             return builder.load(result)

@@ -1,18 +1,23 @@
 """The few things asked of the CUDA driver: devices, contexts, modules, streams and memory."""
 
 import ctypes
+import queue
+import threading
 from typing import Any
 
 from cuda.bindings import driver
 
 
 def checked(returned: tuple[Any, ...]) -> Any:
+    """The value of a driver call's (status, value), or a `RuntimeError` if it failed."""
     if returned[0]:
         raise RuntimeError(f"the CUDA driver failed with {driver.CUresult(returned[0]).name}")
     return returned[1] if len(returned) > 1 else None
 
 
 class Device:
+    """One GPU. A `with` block makes current the context that PyTorch, CuPy and Numba share."""
+
     def __init__(self, index: int) -> None:
         checked(driver.cuInit(0))
         handle = checked(driver.cuDeviceGet(index))
@@ -30,7 +35,6 @@ class Device:
         self._context = checked(driver.cuDevicePrimaryCtxRetain(handle))
 
     def __enter__(self) -> None:
-        """Use the context that PyTorch, CuPy and Numba share, and leave the thread as found."""
         checked(driver.cuCtxPushCurrent(self._context))
 
     def __exit__(self, *exception: object) -> None:
@@ -42,7 +46,7 @@ class Device:
             checked(driver.cuCtxSetCurrent(self._context))
 
     def load(self, name: bytes, cubin: bytes) -> int:
-        """A function's handle. Its module is never unloaded: a captured graph may still use it."""
+        """Load a kernel and return its handle. A captured graph may use it, so it stays loaded."""
         with self:
             module = checked(driver.cuModuleLoadData(cubin))
             return int(checked(driver.cuModuleGetFunction(module, name)))
@@ -67,7 +71,7 @@ def current_index() -> int:
 
 
 def record(stream: int) -> Any:
-    """An event after all that is queued on a stream of the current context."""
+    """Record an event after all that is queued on a stream of the current context."""
     flags = driver.CUevent_flags
     event = checked(
         driver.cuEventCreate(flags.CU_EVENT_DISABLE_TIMING | flags.CU_EVENT_BLOCKING_SYNC)
@@ -76,7 +80,7 @@ def record(stream: int) -> Any:
     return event
 
 
-def order(earlier: int, later: int) -> None:
+def order_streams(earlier: int, later: int) -> None:
     """Make what is queued on `later` from now on wait for what `earlier` holds now."""
     if earlier != later:
         event = record(earlier)
@@ -108,7 +112,7 @@ def ignore_captures() -> None:
 
 
 def allocate(size: int, stream: int) -> int:
-    """Memory in stream order. A graph that captures this and the `free` owns the memory."""
+    """Allocate in stream order. A graph that captures this and the `free` owns the memory."""
     return int(checked(driver.cuMemAllocAsync(size, stream)))
 
 
@@ -117,7 +121,7 @@ def free(address: int, stream: int) -> None:
 
 
 def mapped_bytes(length: int) -> Any:
-    """In the host's memory, where a kernel can write them. They are never freed."""
+    """Allocate pinned host memory that a kernel can write. It is never freed."""
     flags = driver.CU_MEMHOSTALLOC_PORTABLE | driver.CU_MEMHOSTALLOC_DEVICEMAP
     return (ctypes.c_char * length).from_address(int(checked(driver.cuMemHostAlloc(length, flags))))
 
@@ -131,3 +135,32 @@ def read(address: int, length: int) -> bytes:
 def is_capturing(stream: int) -> bool:
     status = checked(driver.cuStreamIsCapturing(stream))
     return bool(status != driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE)
+
+
+_waiting: queue.SimpleQueue[tuple[Any, object]] = queue.SimpleQueue()
+_started = threading.Event()
+
+
+def keep_until_done(stream: int, owners: object) -> None:
+    """Keep `owners` alive until the work queued on a stream of the current context has run.
+
+    An array interface does not keep its memory alive while the GPU is using it.
+    """
+    event = record(stream)
+    if not _started.is_set():
+        try:
+            # An executor would refuse work once the main thread has ended, so this is a daemon.
+            threading.Thread(target=_release, name="numba_gelu_sum_lifetimes", daemon=True).start()
+        except RuntimeError:  # No thread can be started, as happens at exit.
+            await_event(event)
+            return
+        _started.set()
+    _waiting.put((event, owners))
+
+
+def _release() -> None:
+    ignore_captures()
+    while True:
+        event, owners = _waiting.get()
+        await_event(event)
+        del owners
