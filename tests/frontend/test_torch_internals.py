@@ -91,7 +91,7 @@ CHECK = """
 
 
 def test_all_private_names_may_go(python, device):
-    """`make test ARGS=--without-private-names` runs any other test in this way."""
+    """pytest's option `--without-private-names` runs the tests of other files in this way."""
     script = f"""
         import pytest
         library = import_without(lambda name: True)

@@ -4,6 +4,7 @@ A new operation joins these tests by adding its model to `support/operations.py`
 """
 
 import io
+import pickle
 
 import programs
 import pytest
@@ -104,7 +105,10 @@ def test_fx_records_whole_calls_and_names_no_private_module(device, name):
     modules = [target.__module__ for target in targets if "gelu_sum" in target.__module__]
     calls = {"grouped inside": 3, "rescaling": 3}.get(name, 1)
     assert modules == ["numba_gelu_sum"] * calls
-    model.assert_right(traced, model.inputs(2, device))
+    stored = pickle.dumps(traced)
+    assert b"from _numba_gelu_sum" not in stored
+    for each in (traced, pickle.loads(stored)):
+        model.assert_right(each, model.inputs(2, device))
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")

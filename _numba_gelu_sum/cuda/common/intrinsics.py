@@ -1,7 +1,7 @@
 """All of the GPU's PTX and LLVM: the file to port when Numba's extension API changes.
 
 An `@intrinsic` function receives its arguments' Numba types. It returns its signature and a
-`generate` function, which emits the code. `tests/emulator.py` has a stand-in for each public name.
+`generate` function, which emits the code. `tests/support/emulator.py` stands in for them all.
 """
 
 import functools
