@@ -121,6 +121,4 @@ def python(tmp_path):
 
 @pytest.fixture
 def emulator():
-    pytest.importorskip("numba_cuda", reason="needs numba-cuda")
-    pytest.importorskip("greenlet", reason="needs greenlet")
     return importlib.import_module("emulator")

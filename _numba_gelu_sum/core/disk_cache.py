@@ -1,7 +1,7 @@
 """Keeps compiled code on disk for the next process. Every entry is disposable.
 
-An entry is named by two hashes, which cover all that decides its code: one of the *installation*
-(this library's source and its toolchain), and one of the kernel.
+An entry is named by two hashes: one of the *installation* (this library's source and its
+toolchain), and one of the kernel.
 """
 
 import contextlib
@@ -158,7 +158,7 @@ def _toolchain() -> tuple[object, ...]:
 
 
 def _settings() -> tuple[object, ...]:
-    """All that decides Numba's settings, found without importing it, which is slow."""
+    """Numba's environment variables and its config file, read without the slow import of Numba."""
     variables = {name: value for name, value in os.environ.items() if _NUMBA_SETTING.match(name)}
     file = None
     with contextlib.suppress(OSError):

@@ -1,5 +1,6 @@
 """The tuned kernels' indexing, masks and barriers, checked without a GPU."""
 
+import emulator
 import pytest
 import torch
 from cases import (
@@ -21,10 +22,6 @@ from cases import (
 )
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-
-pytest.importorskip("numba_cuda", reason="needs numba-cuda")
-pytest.importorskip("greenlet", reason="needs greenlet")
-import emulator
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The segment kernels' indexing and barriers, checked without a GPU."""
 
+import emulator
 import graph_cases
 import pytest
 import torch
@@ -15,10 +16,6 @@ from segment_cases import (
     segment_tensors,
     wild_offsets,
 )
-
-pytest.importorskip("numba_cuda", reason="needs numba-cuda")
-pytest.importorskip("greenlet", reason="needs greenlet")
-import emulator
 
 
 @pytest.fixture(autouse=True)

@@ -12,13 +12,16 @@ import torch
 from cases import thorough
 from graph_cases import outcomes
 from operations import MODELS
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._pytree import tree_leaves
 
 from numba_gelu_sum import decompositions
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 ON_TENSORS = [name for name in MODELS if name != "grouped"]  # for tools that take no dataclass
+
+
+def assert_same_parameters(program, model):
+    """`assert_right` checks the gradients of only those parameters that the two share."""
+    assert {*map(id, program.parameters())} == {*map(id, model.parameters())}
 
 
 @pytest.mark.parametrize(
@@ -32,6 +35,7 @@ ON_TENSORS = [name for name in MODELS if name != "grouped"]  # for tools that ta
 def test_one_compiled_graph_serves_all_sizes(device, name, backend):
     model = MODELS[name]().to(device)
     compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=True)
+    assert_same_parameters(compiled, model)
     for size in (1, 4, 2):
         with torch.compiler.set_stance("fail_on_recompile" if size > 1 else "default"):
             model.assert_right(compiled, given := model.inputs(size, device))
@@ -52,14 +56,6 @@ def test_compiling_for_fixed_sizes(device, name, mode):
         model.assert_right(compiled, model.inputs(size, device))
 
 
-def export(model, example, strict=False):
-    shapes = torch.export.ShapesCollection()
-    for argument, axes in zip(example, model.open_axes, strict=True):
-        for tensor in tree_leaves(argument):
-            shapes[tensor] = dict.fromkeys(axes, torch.export.Dim.DYNAMIC)
-    return torch.export.export(model, example, dynamic_shapes=shapes, strict=strict)
-
-
 @pytest.mark.parametrize(
     ("name", "strict"),
     [*((name, False) for name in MODELS), ("mean", True), ("weighted mean", True)],
@@ -67,7 +63,8 @@ def export(model, example, strict=False):
 def test_an_exported_program_is_saved_trains_takes_other_sizes_and_is_lowered(device, name, strict):
     model, stored = MODELS[name]().to(device), io.BytesIO()
     model(*(example := model.arguments(model.inputs(1, device))))  # A plan must not hide the call.
-    torch.export.save(program := export(model, example, strict), stored)
+    torch.export.save(program := programs.export(model, example, model.open_axes, strict), stored)
+    assert_same_parameters(program.module(), model)
     given = model.inputs(2, device)
     for each in (program, torch.export.load(io.BytesIO(stored.getvalue()))):
         model.assert_right(each.module(), given)
@@ -105,6 +102,7 @@ def test_fx_records_whole_calls_and_names_no_private_module(device, name):
     modules = [target.__module__ for target in targets if "gelu_sum" in target.__module__]
     calls = {"grouped inside": 3, "rescaling": 3}.get(name, 1)
     assert modules == ["numba_gelu_sum"] * calls
+    assert_same_parameters(traced, model)
     stored = pickle.dumps(traced)
     assert b"from _numba_gelu_sum" not in stored
     for each in (traced, pickle.loads(stored)):
@@ -125,7 +123,7 @@ def test_a_torchscript_trace_is_saved_and_takes_other_sizes(device, name):
 def test_make_fx_records_the_call_and_no_constant(device, name, mode, size):
     model = MODELS[name]().to(device)
     model(*(example := model.inputs(1, device).values()))
-    traced = make_fx(model, tracing_mode=mode, _allow_non_fake_inputs=True)(*example)
+    traced = programs.by_make_fx(model, example, None, mode)
     model.assert_right(traced, model.inputs(size, device))
 
 

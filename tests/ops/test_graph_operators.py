@@ -19,12 +19,6 @@ def small(device, kind="edge weights", edges=14, rows=ROWS, **options):
     return graph(kind, edges, (2, 3), device, torch.float64, rows=rows, **options)
 
 
-def assert_right_by(function, given, prepare=dict):
-    found, grad_output = outcomes(lambda given: function(*prepare(given).values()), given)
-    worst = errors(found, given, grad_output, mean=True)
-    assert len(worst) == 4 and max(worst.values()) <= 1, worst
-
-
 WAYS = {"plain": (False, dict), "grouped inside": (True, dict), "grouped": (False, with_groupings)}
 ways = pytest.mark.parametrize(("groups", "prepare"), WAYS.values(), ids=WAYS)
 
@@ -60,7 +54,8 @@ def test_a_grouping_from_inference_mode_trains(device):
     given = small(device)
     with torch.inference_mode():
         ends = {name: with_groupings(given)[name] for name in ("index", "source")}
-    assert_right_by(Scatter(), given, lambda given: given | ends)
+    model = Scatter()
+    model.assert_right(lambda x, _, __, weight, bias: model(x, *ends.values(), weight, bias), given)
 
 
 def test_meta_tensors_a_default_device_and_autocast(device):

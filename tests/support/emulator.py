@@ -16,8 +16,13 @@ from unittest import mock
 
 import numba
 import numpy as np
+import pytest
 import torch
 from cases import cuda_fuses, options_for, tuned, tuning, views_of
+
+# A test that imports this module is skipped without these.
+pytest.importorskip("numba_cuda", reason="needs numba-cuda")
+pytest.importorskip("greenlet", reason="needs greenlet")
 from greenlet import getcurrent, greenlet
 
 from _numba_gelu_sum.core import program

@@ -32,16 +32,16 @@ def traced(model, example, open_axes):
     return torch.jit.load(io.BytesIO(stored.getvalue()))
 
 
-def by_make_fx(model, example, open_axes):
-    return make_fx(model, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*example)
+def by_make_fx(model, example, open_axes, mode="symbolic"):
+    return make_fx(model, tracing_mode=mode, _allow_non_fake_inputs=True)(*example)
 
 
 def exported(model, example, open_axes):
-    return _export(model, example, open_axes).module()
+    return export(model, example, open_axes).module()
 
 
 def lowered(model, example, open_axes):
-    program = _export(model, example, open_axes).run_decompositions(decompositions())
+    program = export(model, example, open_axes).run_decompositions(decompositions())
     assert "numba_gelu_sum" not in str(program.graph)
     return program.module()
 
@@ -54,21 +54,27 @@ def onnx_by_tracing(model, example, open_axes):
 
 def onnx(model, example, open_axes):
     names = [f"input{k}" for k in range(len(example))]
-    return _onnx(model, example, names, dynamo=True, dynamic_shapes=_shapes(open_axes))
+    shapes = _shapes(example, open_axes).dynamic_shapes(model, example)
+    return _onnx(model, example, names, dynamo=True, dynamic_shapes=shapes)
 
 
 def lowered_to_onnx(model, example, open_axes):
-    program = _export(model, example, open_axes).run_decompositions(decompositions())
+    program = export(model, example, open_axes).run_decompositions(decompositions())
     return _onnx(program, example, [f"input{k}" for k in range(len(example))], dynamo=True)
 
 
-def _shapes(open_axes):
-    """For a `Calls`, whose inputs are one argument."""
-    return open_axes and (tuple(dict.fromkeys(a, torch.export.Dim.DYNAMIC) for a in open_axes),)
+def export(model, example, open_axes, strict=False):
+    shapes = _shapes(example, open_axes)
+    return torch.export.export(model, example, dynamic_shapes=shapes, strict=strict)
 
 
-def _export(model, example, open_axes):
-    return torch.export.export(model, example, dynamic_shapes=_shapes(open_axes))
+def _shapes(example, open_axes):
+    """All tensors of one argument, as those of a grouping, have the same open axes."""
+    shapes = torch.export.ShapesCollection()
+    for argument, axes in zip(example, open_axes or [[]] * len(example), strict=True):
+        for tensor in tree_leaves(argument):
+            shapes[tensor] = dict.fromkeys(axes, torch.export.Dim.DYNAMIC)
+    return shapes
 
 
 def _onnx(model, example, names, **options):
