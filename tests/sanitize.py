@@ -59,10 +59,11 @@ def grn(shape, channels_last, large):
     layer = rescale_cases.trained_grn(
         shape[-1 if channels_last else 1], channels_last=channels_last
     )
-    x = torch.randn(shape)
-    wanted = rescale_cases.plain_grn(layer, x)
-    with planned_as_large(large), torch.no_grad():
-        torch.testing.assert_close(layer.cuda()(x.cuda()).cpu(), wanted, rtol=1e-4, atol=1e-4)
+    x, plain = torch.randn(shape).cuda(), functools.partial(rescale_cases.plain_grn, layer.cuda())
+    with planned_as_large(large):
+        rescale_cases.assert_same_step(layer, plain, x, [], rtol=1e-4, atol=1e-4)
+        with torch.no_grad():
+            torch.testing.assert_close(layer(x), plain(x), rtol=1e-4, atol=1e-4)
 
 
 def segments(width, dtype):

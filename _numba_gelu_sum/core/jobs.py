@@ -43,6 +43,9 @@ class Term(StrEnum):
     X_GRAD_VIA_NORM = "norm slope"  # the gradient of a rescaling's x, if its statistic is a norm
     ROOT = "root"  # the square root of a sum of squares
     RESPONSE = "response"  # GRN's scale
+    RESPONSE_X_GRAD = "response x grad"  # twice its gradient for the sums of squares
+    RESPONSE_WEIGHT_GRAD = "response weight grad"  # its gradient for GRN's weight
+    SCALED = "scaled"  # a product, which those gradients need the mean of
 
 
 class Terms(NamedTuple):

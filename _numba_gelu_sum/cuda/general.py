@@ -51,10 +51,12 @@ _SUMS = TermSet(
     (Term.X_GRAD, Term.WEIGHT_GRAD, Term.GELU, Term.IDENTITY),
     (Role.X, Role.WEIGHT, Role.BIAS, Role.GRAD_OUTPUT, Role.WEIGHT_SUM, Role.MEAN),
 )
+# These read only a GRN's statistics, which are too small to repay compiling a tuned kernel.
+ALWAYS_GENERAL = Term.SCALED, Term.RESPONSE_WEIGHT_GRAD, Term.RESPONSE_X_GRAD
 _RESCALING = TermSet(
     (
         *(Term.SQUARE, Term.RESCALED, Term.SCALE_GRAD, Term.X_GRAD_VIA_MEAN, Term.X_GRAD_VIA_NORM),
-        *(Term.ROOT, Term.RESPONSE),
+        *(Term.ROOT, Term.RESPONSE, *ALWAYS_GENERAL),
     ),
     (Role.X, Role.GRAD_OUTPUT, Role.SCALE, Role.SHIFT, Role.NORM),
 )

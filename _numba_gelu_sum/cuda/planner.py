@@ -30,6 +30,8 @@ def plan(job: Job, tuning: Tuning) -> tuple[Launch, ...]:
     """The launches that do a job, in the order in which they must run."""
     if job.kind == "segmented":
         return segments.plan(job, tuning)
+    if (job.terms.summed or job.terms.stored) in general.ALWAYS_GENERAL:
+        return general.plan(job, tuning)
     if job.kind == "elementwise":
         return _plan_elementwise(job, tuning)
     family = _family(job, tuning)

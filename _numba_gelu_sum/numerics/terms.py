@@ -19,11 +19,18 @@ takes an inf or NaN under a zero weight as 0, and is left out for a mean that ha
     SHIFT_GRAD        grad_output
     X_GRAD_VIA_MEAN   gelu'(x) * (grad_output * scale + shift * alpha)
     X_GRAD_VIA_NORM   gelu'(x) * (grad_output * scale + shift / norm * g)
-    ROOT              sqrt(x)
-    RESPONSE          1 + scale * sqrt(x) / (norm + alpha), for GRN's weight, mean norm and eps
 
 In X_GRAD_VIA_NORM, `shift / norm * g` is 0 if the norm or the shift is, whatever the others hold. A
-zero shift is all that tells a compiled backward pass that the statistic went unused.
+zero shift is all that tells a compiled backward pass that the statistic went unused. A job with no
+norm has a shift that is already divided, which spares a fifth of the instructions.
+
+GRN's small arrays, where `scale` is its weight, `norm` the mean norm and `alpha` its eps:
+
+    ROOT                  sqrt(x)
+    SCALED                x * scale
+    RESPONSE              1 + scale * sqrt(x) / (norm + alpha)
+    RESPONSE_WEIGHT_GRAD  grad_output * sqrt(x) / (norm + alpha)
+    RESPONSE_X_GRAD       (grad_output * scale - shift) / (norm + alpha) / sqrt(x), or 0 if x is
 """
 
 import functools
@@ -150,10 +157,17 @@ def _rescale_adder(
         grad_g = multiply_add(grad_output(load, j), scale(load, j), shift(load, j) * alpha(load, j))
         return multiply_add(derivative(x(load, j)), grad_g, running)
 
-    def x_grad_via_norm(running: Real, load: Any, j: Index) -> Real:
-        via_norm = shift(load, j) * reciprocal(norm(load, j)) * value(x(load, j))
+    def dividing(load: Any, j: Index) -> Real:
         used = (norm(load, j) != zero) & (shift(load, j) != zero)
-        grad_g = multiply_add(grad_output(load, j), scale(load, j), select(used, via_norm, zero))
+        return select(used, shift(load, j) * reciprocal(norm(load, j)) * value(x(load, j)), zero)
+
+    def already_divided(load: Any, j: Index) -> Real:
+        return shift(load, j) * value(x(load, j))
+
+    via_norm = jit(dividing if Role.NORM in elements else already_divided)
+
+    def x_grad_via_norm(running: Real, load: Any, j: Index) -> Real:
+        grad_g = multiply_add(grad_output(load, j), scale(load, j), via_norm(load, j))
         return multiply_add(derivative(x(load, j)), grad_g, running)
 
     def root(running: Real, load: Any, j: Index) -> Real:
@@ -163,9 +177,24 @@ def _rescale_adder(
         ratio = math.sqrt(x(load, j)) / (norm(load, j) + alpha(load, j))
         return running + multiply_add(scale(load, j), ratio, one)
 
+    def scaled(running: Real, load: Any, j: Index) -> Real:
+        return multiply_add(x(load, j), scale(load, j), running)
+
+    def response_weight_grad(running: Real, load: Any, j: Index) -> Real:
+        ratio = math.sqrt(x(load, j)) / (norm(load, j) + alpha(load, j))
+        return multiply_add(grad_output(load, j), ratio, running)
+
+    def response_x_grad(running: Real, load: Any, j: Index) -> Real:
+        centred = multiply_add(grad_output(load, j), scale(load, j), -shift(load, j))
+        grad_norm = centred / (norm(load, j) + alpha(load, j))
+        return running + select(x(load, j) != zero, grad_norm / math.sqrt(x(load, j)), zero)
+
     adders = {
         Term.ROOT: root,
+        Term.SCALED: scaled,
         Term.RESPONSE: response,
+        Term.RESPONSE_WEIGHT_GRAD: response_weight_grad,
+        Term.RESPONSE_X_GRAD: response_x_grad,
         Term.SQUARE: square,
         Term.RESCALED: rescaled,
         Term.SCALE_GRAD: scale_grad,

@@ -21,6 +21,7 @@ from .rescale import (
     GRN,
     RESCALED,
     RESPONSE,
+    RESPONSE_GRAD,
     SQUARE,
     X_GRAD_VIA_NORM,
     rescale,
@@ -51,17 +52,16 @@ def gelu_grn(
 ) -> Tensor:
     if not isinstance(x, Tensor):
         raise TypeError(f"x must be a tensor, got {type(x).__name__}")
-    axis, rank = -1 if channels_last else 1, x.dim()
-    if rank < 2 or x.shape[axis] != weight.numel():
+    axis, rank, channels = -1 if channels_last else 1, x.dim(), weight.numel()
+    if rank < 2 or x.shape[axis] != channels:
         raise ValueError(
-            f"x must have 2 or more axes, with {weight.numel()} channels on axis {axis}, "
+            f"x must have 2 or more axes, with {channels} channels on axis {axis}, "
             f"got {tuple(x.shape)}"
         )
     if rank == 2:  # With no spatial axis, each norm is over one value.
         return gelu_grn(x[:, None], weight, bias, eps, True, approximate)[:, 0]
-    layout = weight.numel(), rank, channels_last
-    weight = _along_channels(weight, "weight", *layout)
-    bias = None if bias is None else _along_channels(bias, "bias", *layout)
+    weight = _along_channels(weight, "weight", channels, rank, channels_last)
+    bias = None if bias is None else _along_channels(bias, "bias", channels, rank, channels_last)
     spatial = (*(range(1, rank - 1) if channels_last else range(2, rank)),)
     is_plain = not is_dynamo_compiling() and type(x) in PLAIN
     if not is_plain or (intercepted() and not can_record_node_for(x, weight, bias)):
@@ -112,7 +112,7 @@ class _GeluGrn(torch.autograd.Function):
     def backward(ctx: Any, grad_rescaled: Tensor) -> tuple[Tensor | None, ...]:
         """The weight's and the bias's gradients keep the batch axis, which autograd then sums."""
         x, weight, bias, squares, scale = ctx.saved_tensors
-        axis, spatial, eps, approximate = ctx.layer
+        _, spatial, eps, approximate = ctx.layer
         needs_x, _, needs_bias, _ = ctx.needs_input_grad
         if is_grad_enabled():  # A higher derivative would take the saved norms for constants.
             given = (x, weight) if bias is None else (x, weight, bias)
@@ -123,15 +123,10 @@ class _GeluGrn(torch.autograd.Function):
         grad_scale, grad_bias = scale_and_shift_gradients(
             x, grad_rescaled, spatial, approximate, needs_bias
         )
-        norm = squares.sqrt()
-        divisor = norm.mean(axis, True).add_(eps)
-        grad_numerator = grad_scale / divisor
-        grad_weight, grad_x = grad_numerator * norm, None
-        if needs_x:
-            through_divisor = (grad_weight * weight).mean(axis, True)
-            grad_norm = torch.addcdiv(grad_numerator * weight, through_divisor, divisor, value=-1)
-            arrays = {"x": x, "grad_rescaled": grad_rescaled, "scale": scale, "shift": grad_norm}
-            grad_x = run_pass(X_GRAD_VIA_NORM, spatial, approximate, **arrays, norm=norm)
+        small = {"x": squares, "grad_rescaled": grad_scale, "scale": weight}
+        via_norm, grad_weight = run_pass(RESPONSE_GRAD, spatial, approximate, eps, **small).unbind()
+        arrays = {"x": x, "grad_rescaled": grad_rescaled, "scale": scale, "shift": via_norm}
+        grad_x = run_pass(X_GRAD_VIA_NORM, spatial, approximate, **arrays) if needs_x else None
         return grad_x, grad_weight, grad_bias, None
 
 

@@ -6,7 +6,7 @@ forward    SQUARE for a norm (a mean uses `reduce`); then RESCALED
 backward   SCALE_GRAD, or SHIFT_GRAD for both gradients; then X_GRAD_VIA_MEAN or X_GRAD_VIA_NORM
 
 RESPONSE is GRN's function of the statistic. GRN runs SQUARE, RESPONSE and RESCALED in one call, for
-when no gradient needs the results in between.
+when no gradient needs the results in between. RESPONSE_GRAD is the backward pass of RESPONSE.
 
 Two independent autograd nodes would compute two gradients of x and add them, in three more passes.
 So the first node also returns two *links*, placeholders that the second takes as inputs. As their
@@ -26,7 +26,7 @@ from torch.overrides import handle_torch_function
 from ..core import jobs, program
 from ..core.jobs import Job, Term, Terms
 from ..core.layout import VECTOR_BYTES, Role, Shape, View, broadcast, result_shape, working_dtype
-from ..core.program import Fuses, Scratch
+from ..core.program import Fuses, Roles, Scratch
 from ..frontend import torch_internals, unfused
 from ..frontend.checks import (
     FLOAT,
@@ -58,7 +58,9 @@ Axes = tuple[int, ...]
 IDENTITY, SQUARE, RESCALED = str(Term.IDENTITY), str(Term.SQUARE), str(Term.RESCALED)
 SCALE_GRAD, SHIFT_GRAD = str(Term.SCALE_GRAD), str(Term.SHIFT_GRAD)
 X_GRAD_VIA_MEAN, X_GRAD_VIA_NORM = str(Term.X_GRAD_VIA_MEAN), str(Term.X_GRAD_VIA_NORM)
-RESPONSE, GRN = str(Term.RESPONSE), "grn"
+RESPONSE, RESPONSE_GRAD, GRN = str(Term.RESPONSE), "response grad", "grn"
+_WITH_EPS = RESPONSE, RESPONSE_GRAD, GRN
+_STACKED = SHIFT_GRAD, RESPONSE_GRAD  # These give two gradients, stacked on a new axis 0.
 # These passes give a result of x's shape. The others sum over `dim`.
 _LIKE_X = [RESCALED, X_GRAD_VIA_MEAN, X_GRAD_VIA_NORM, RESPONSE, GRN]
 _ROLES = {
@@ -67,6 +69,7 @@ _ROLES = {
     "shift": Role.SHIFT,  # In the passes for x's gradient, this is the statistic's gradient.
     "norm": Role.NORM,
 }
+_DIVIDED = "grad_rescaled", "scale", "shift"  # Without a norm, the shift is already divided by it.
 # The sets of arrays that each pass may be given beside x.
 _ACCEPTED_ARRAYS: dict[str, list[tuple[str, ...]]] = {
     IDENTITY: [()],  # It sums the gradient of a scale or a shift that was broadcast.
@@ -75,8 +78,9 @@ _ACCEPTED_ARRAYS: dict[str, list[tuple[str, ...]]] = {
     SCALE_GRAD: [("grad_rescaled",)],
     SHIFT_GRAD: [("grad_rescaled",)],
     X_GRAD_VIA_MEAN: [("grad_rescaled", "scale", "shift")],
-    X_GRAD_VIA_NORM: [("grad_rescaled", "scale", "shift", "norm")],
+    X_GRAD_VIA_NORM: [("grad_rescaled", "scale", "shift", "norm"), _DIVIDED],
     RESPONSE: [("scale",)],  # Here x is the sums of squares, and the scale is GRN's weight.
+    RESPONSE_GRAD: [("grad_rescaled", "scale")],
     GRN: [("scale",), ("scale", "shift")],
 }
 
@@ -294,7 +298,7 @@ def _check(shapes: Mapping[str, Shape], options: PassOptions) -> tuple[PassOptio
     if names not in _ACCEPTED_ARRAYS.get(term, ()):
         raise ValueError(f"term must be one that takes {names} beside x, got {term!r}")
     dims = checked_axes(dim, len(x))
-    if term in (RESPONSE, GRN) and len(dims) == len(x):
+    if term in _WITH_EPS and len(dims) == len(x):
         raise ValueError(f"dim must leave an axis of channels, got {dim}")
     statistic = result_shape(x, dims, True)
     for name in names:
@@ -303,7 +307,8 @@ def _check(shapes: Mapping[str, Shape], options: PassOptions) -> tuple[PassOptio
         raise ValueError(
             f"outer must have x's shape {tuple(x)}, got {tuple(shapes['grad_rescaled'])}"
         )
-    shape = tuple(x) if term in _LIKE_X else (2, *statistic) if term == SHIFT_GRAD else statistic
+    shape = tuple(x) if term in _LIKE_X or term == RESPONSE_GRAD else statistic
+    shape = (2, *shape) if term in _STACKED else shape
     return PassOptions(term, dims, checked_approximate(approximate), eps), shape
 
 
@@ -319,18 +324,20 @@ def _program(backend: program.Backend, views: Mapping[str, View], call: Call) ->
 
 
 def pass_jobs(views: Mapping[str, View], options: PassOptions, fuses: Fuses) -> list[Job]:
-    """A sum keeps x's rank. SHIFT_GRAD stacks the scale's and the shift's sums on a new axis 0."""
+    """A sum keeps x's rank."""
     x, out = views["x"], views["out"]
     if 0 in out.shape:
         return []
     if options.term == GRN:
         return _grn_jobs(views, options, fuses)
+    if options.term == RESPONSE_GRAD:
+        return _response_grad_jobs(views, options)
     if (term := Term(options.term)) == Term.RESPONSE:
         return _response_jobs(x, views["scale"], out, options, Scratch(x, x.dtype))
     rank, second_offset, dtype = len(x.shape), 0, working_dtype(x, views.values())
     if term == Term.SHIFT_GRAD:
-        second_offset = out.strides[0]
-        out = out._replace(shape=out.shape[1:], strides=out.strides[1:])
+        out, second = _unstacked(out)
+        second_offset = second.offset
     roles = {Role.X: x, Role.OUT: broadcast(out, rank)}
     roles |= {role: broadcast(views[name], rank) for name, role in _ROLES.items() if name in views}
     if term in _LIKE_X:
@@ -343,11 +350,13 @@ def pass_jobs(views: Mapping[str, View], options: PassOptions, fuses: Fuses) -> 
     both = first._replace(terms=terms._replace(also_summed=term), second_offset=second_offset)
     if fuses(both):
         return [both]
-    second = roles[Role.OUT]._replace(
-        misalignment=second_offset % VECTOR_BYTES, offset=second_offset
-    )
     alone = {Role.X: views["grad_rescaled"], Role.OUT: second}
     return [first, jobs.reduction(alone, jobs.bare_sum(dtype), options.dim, 1)]
+
+
+def _unstacked(pair: View) -> tuple[View, View]:
+    first, offset = pair._replace(shape=pair.shape[1:], strides=pair.strides[1:]), pair.strides[0]
+    return first, first._replace(misalignment=offset % VECTOR_BYTES, offset=offset)
 
 
 def _grn_jobs(views: Mapping[str, View], options: PassOptions, fuses: Fuses) -> list[Job]:
@@ -364,16 +373,52 @@ def _response_jobs(
     squares: View, weight: View, out: View, options: PassOptions, scratch: Scratch
 ) -> list[Job]:
     """Compute GRN's scales: first the mean norm over the channels, and then each scale."""
+    roles, mean_norm = _response_operands(squares, weight, options, scratch)
+    scales = Terms(None, Term.RESPONSE, options.approximate, working_dtype(squares, [weight]))
+    return [mean_norm, jobs.elementwise(_into(out, roles), scales, options.eps)]
+
+
+def _response_grad_jobs(views: Mapping[str, View], options: PassOptions) -> list[Job]:
+    """Compute the norms' gradient divided by the norms, and each sample's gradient of the weight.
+
+    A norm also acts through the mean norm, by minus the mean of the weight times its gradient.
+    """
+    squares, (grad_squares, grad_weight) = views["x"], _unstacked(views["out"])
+    scratch, dtype = Scratch(squares, squares.dtype), working_dtype(squares, views.values())
+    roles, mean_norm = _response_operands(squares, views["scale"], options, scratch)
+    roles[Role.GRAD_OUTPUT], through_mean = (
+        views["grad_rescaled"],
+        scratch.take(roles[Role.NORM].shape),
+    )
+    products = {Role.X: grad_weight, Role.OUT: through_mean, Role.SCALE: roles[Role.SCALE]}
+    channels, approximate = [options.channel_axis(len(squares.shape))], options.approximate
+
+    def storing(term: Term, operands: Roles) -> Job:
+        return jobs.elementwise(operands, Terms(None, term, approximate, dtype), options.eps)
+
+    return [
+        mean_norm,
+        storing(Term.RESPONSE_WEIGHT_GRAD, _into(grad_weight, roles)),
+        jobs.reduction(products, Terms(Term.SCALED, None, approximate, dtype), channels, None),
+        storing(Term.RESPONSE_X_GRAD, _into(grad_squares, roles | {Role.SHIFT: through_mean})),
+    ]
+
+
+def _response_operands(
+    squares: View, weight: View, options: PassOptions, scratch: Scratch
+) -> tuple[Roles, Job]:
+    """What RESPONSE and its gradients read, and the job that first computes the mean norm."""
     rank = len(squares.shape)
     channels = [options.channel_axis(rank)]
     mean = scratch.take(result_shape(squares.shape, channels, True))
     roots = Terms(Term.ROOT, None, options.approximate, squares.dtype)
-    scales = Terms(None, Term.RESPONSE, options.approximate, working_dtype(squares, [weight]))
-    roles = {Role.X: squares, Role.OUT: out, Role.SCALE: broadcast(weight, rank), Role.NORM: mean}
-    return [
-        jobs.reduction({Role.X: squares, Role.OUT: mean}, roots, channels, None),
-        jobs.elementwise(roles, scales, options.eps),
-    ]
+    roles = {Role.X: squares, Role.SCALE: broadcast(weight, rank), Role.NORM: mean}
+    return roles, jobs.reduction({Role.X: squares, Role.OUT: mean}, roots, channels, None)
+
+
+def _into(out: View, roles: Roles) -> Roles:
+    """A job's operands start with x and the result."""
+    return {Role.X: roles[Role.X], Role.OUT: out} | roles
 
 
 # ---- Calls through the operator, its gradients, and the rule for vmap ----
@@ -382,7 +427,7 @@ def _response_jobs(
 def _through_operator(tensors: Tensors, call: Call) -> Tensor:
     term, dim, approximate, eps = call.options
     given = tensors["x"], *[tensors.get(name) for name in _ROLES], term, list(dim), approximate
-    return with_eps(*given, eps) if term in (RESPONSE, GRN) else gelu_rescale_step(*given)
+    return with_eps(*given, eps) if term in _WITH_EPS else gelu_rescale_step(*given)
 
 
 def _batched(tensors: Tensors, call: Call, varying: Container[str]) -> tuple[Tensor, int]:
@@ -391,7 +436,7 @@ def _batched(tensors: Tensors, call: Call, varying: Container[str]) -> tuple[Ten
     aligned = {name: unfused.with_rank(t, max(rank, 2), at=1) for name, t in tensors.items()}
     options = options._replace(dim=tuple([d + 1 for d in options.dim]) or (1,))
     result = _through_operator(aligned, call._replace(options=options))
-    return result if rank > 1 else result.squeeze(-1), int(options.term == SHIFT_GRAD)
+    return result if rank > 1 else result.squeeze(-1), int(options.term in _STACKED)
 
 
 def _gradients(tensors: Tensors, options: PassOptions, wanted: list[str]) -> Tensors:
@@ -427,6 +472,8 @@ def _unfused(tensors: Tensors, options: PassOptions, accurate: bool) -> Tensor:
     given = {name: tensor.to(z.dtype) for name, tensor in tensors.items()}
     if term in (IDENTITY, SQUARE):
         return unfused.add_up(g * g if term == SQUARE else z, dim, accurate)
+    if term == RESPONSE_GRAD:
+        return _unfused_response_grad(z, given["grad_rescaled"], given["scale"], options)
     if term in (RESPONSE, GRN):
         squares = unfused.add_up(g * g, dim, accurate) if term == GRN else z
         scales = unfused.response(
@@ -446,8 +493,19 @@ def _unfused(tensors: Tensors, options: PassOptions, accurate: bool) -> Tensor:
     if term == X_GRAD_VIA_MEAN:
         through_statistic = given["shift"] / math.prod([z.shape[d] for d in dim])
     else:
-        through_statistic = given["shift"] / given["norm"].where(given["norm"] != 0, math.inf) * g
+        norm = given.get("norm", z.new_ones(()))
+        through_statistic = given["shift"] / norm.where(norm != 0, math.inf) * g
     return unfused.derivative(z, approximate) * (grad_rescaled * given["scale"] + through_statistic)
+
+
+def _unfused_response_grad(
+    squares: Tensor, grad_scale: Tensor, weight: Tensor, options: PassOptions
+) -> Tensor:
+    norm, axis = root(squares), options.channel_axis(squares.dim())
+    divisor = norm.mean(axis, True) + options.eps
+    grad_weight = grad_scale * norm / divisor
+    grad_norm = (grad_scale * weight - (grad_weight * weight).mean(axis, True)) / divisor
+    return torch.stack([grad_norm / norm.where(norm != 0, math.inf), grad_weight])
 
 
 # ---- The operation, and its operators ----

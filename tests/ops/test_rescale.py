@@ -218,6 +218,17 @@ def test_the_function_refuses_bad_arguments(error, spoilt):
         gelu_grn(**{"x": torch.ones(2, 3, 4), "weight": torch.ones(4)} | spoilt)
 
 
+@pytest.mark.parametrize(("batch", "channels"), [(1, 5000), (301, 1001), (20_000, 3)])
+@pytest.mark.parametrize("channels_last", [True, False])
+def test_the_layers_gradients_with_many_norms(device, batch, channels, channels_last):
+    layer = trained_grn(channels, channels_last=channels_last).to(device)
+    x = 1 + torch.rand(batch, channels, 4, device=device)
+    x, plain = x.mT if channels_last else x, functools.partial(plain_grn, layer)
+    assert_same_step(
+        layer, plain, x, [*layer.parameters()], rtol=1e-4, atol=1e-5 * batch**0.5 + 1e-5
+    )
+
+
 def test_only_x_and_small_tensors_are_saved(device):
     layer, saved = trained_grn(8).to(device), []
     x = torch.randn(2, 100, 8, device=device, requires_grad=True)
@@ -304,5 +315,7 @@ def test_the_gpus_kernels_emulated(emulator, shape, dim, size):
 @pytest.mark.parametrize("large", [None, True])
 def test_the_gpus_grn_emulated(emulator, shape, last, large):
     layer, x = trained_grn(shape[-1 if last else 1], channels_last=last), torch.randn(shape)
-    with emulator.in_place_of_the_cpu(), planned_as_large(large), torch.no_grad():
-        torch.testing.assert_close(layer(x), plain_grn(layer, x))
+    with emulator.in_place_of_the_cpu(), planned_as_large(large):
+        assert_same_step(layer, functools.partial(plain_grn, layer), x, [*layer.parameters()])
+        with torch.no_grad():
+            torch.testing.assert_close(layer(x), plain_grn(layer, x))

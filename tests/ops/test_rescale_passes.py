@@ -10,6 +10,7 @@ from rescale_cases import assert_same_step, plain_grn, plain_rescale, trained_gr
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
+from _numba_gelu_sum.frontend import unfused
 from numba_gelu_sum import gelu_rescale
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
@@ -41,7 +42,7 @@ class Terms(TorchDispatchMode):
 
 
 FUSED = ["square", "response", "rescaled", "mean", "rescaled"]
-FUSED += ["gain slope", "mean slope", "shift slope", "norm slope"]
+FUSED += ["gain slope", "mean slope", "shift slope", "response grad", "norm slope"]
 
 
 def test_a_training_step_takes_four_passes(block, x):
@@ -94,7 +95,7 @@ def test_a_compiled_step_takes_four_passes_too(block, x):
 
     compiled = torch.compile(block, backend=aot_autograd(fw_compiler=record), fullgraph=True)
     compiled(x.requires_grad_()).sum().backward()
-    passes = [term for term in FUSED if term not in ("mean", "response")]
+    passes = [term for term in FUSED if term not in ("mean", "response", "response grad")]
     assert sorted(seen) == sorted([*passes, "identity"])  # which adds up the bias's gradient
 
 
@@ -171,7 +172,13 @@ def test_compiled_transforms_and_a_sample_with_no_axis(block, x):
 
 @pytest.mark.parametrize(
     ("term", "given"),
-    [("square", "...."), ("rescaled", ".ss."), ("shift slope", "x..."), ("norm slope", "xsss")],
+    [
+        ("square", "...."),
+        ("rescaled", ".ss."),
+        ("shift slope", "x..."),
+        ("norm slope", "xsss"),
+        ("norm slope", "xss."),
+    ],
 )
 def test_the_operator_follows_pytorchs_rules(x, term, given):
     x = x.mT.contiguous().mT.requires_grad_()
@@ -181,6 +188,26 @@ def test_the_operator_follows_pytorchs_rules(x, term, given):
     torch.library.opcheck(OPS.gelu_rescale_step.default, arguments, test_utils=checks)
     with pytest.raises(ValueError, match="term must be one that takes"):
         OPS.gelu_rescale_step(*arguments[:5], "gelu", [1], "none")
+
+
+@pytest.mark.parametrize("shape", [(3, 1, 8), (2, 7, 1), (1, 1, 1)], ids=str)
+def test_the_gradients_of_the_response_are_autograds(device, shape):
+    squares, grad_scale = (torch.rand(shape, device=device, dtype=torch.float64) for _ in range(2))
+    squares[0, 0, 0], weight, last = 0, torch.randn_like(squares[0]), shape[1] == 1
+    dim, channel_axis = ([1], 2) if last else ([2], 1)
+
+    def scale(squares, weights):
+        return unfused.response(unfused.root(squares), weights, channel_axis, 0.1)
+
+    def fused(grad_scale):
+        given = squares, grad_scale, weight, None, None
+        return OPS.gelu_rescale_step.eps(*given, "response grad", dim, "none", 0.1)
+
+    of_squares, of_weights = torch.func.vjp(scale, squares, weight.expand(shape))[1](grad_scale)
+    wanted = torch.stack([2 * of_squares, of_weights])
+    torch.testing.assert_close(fused(grad_scale), wanted)
+    torch.testing.assert_close(torch.vmap(fused)(grad_scale.expand(3, *shape))[2], wanted)
+    torch.testing.assert_close(torch.func.jvp(fused, (grad_scale,), (grad_scale,)), (wanted,) * 2)
 
 
 @pytest.mark.gpu

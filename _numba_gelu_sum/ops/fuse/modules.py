@@ -18,8 +18,8 @@ from torch.compiler import is_dynamo_compiling
 
 from ...frontend.checks import DTYPES, may_hold
 from ...frontend.library import stored_as
-from ...frontend.tensors import exporting_to_onnx, has_kernels
-from ...frontend.torch_internals import has_global_hooks, is_traced_call_from
+from ...frontend.tensors import PLAIN, exporting_to_onnx, has_kernels
+from ...frontend.torch_internals import has_global_hooks, intercepted, is_traced_call_from
 from ..grn import gelu_grn
 
 _MARK = "_fused_grn"
@@ -55,10 +55,11 @@ class _FusedGelu(_Fused):
             # Where the result goes was proved for only one calling function.
             caller = self._fused_grn["caller"]
             if is_dynamo_compiling():
-                is_expected = is_traced_call_from(caller)
-            else:
-                is_expected = sys._getframe(1).f_code.co_qualname == caller
-            if is_expected and not exporting_to_onnx():
+                defers = is_traced_call_from(caller)
+            else:  # Both ONNX exporters intercept, and that is quicker to ask.
+                is_for_onnx = intercepted() and exporting_to_onnx()
+                defers = sys._getframe(1).f_code.co_qualname == caller and not is_for_onnx
+            if defers:
                 return DeferredGelu(args[0], self, self._fused_grn["form"])
         return super().__call__(*args, **kwargs)  # type: ignore[misc]
 
@@ -161,9 +162,13 @@ def _can_take(x: Any) -> bool:
 def _grn_arguments(grn: Any, x: Tensor, others: tuple[Any, ...]) -> tuple[Any, ...] | None:
     """The GRN's weight, bias, eps and `channels_last`, or None if not proved for such a call."""
     ranks, proved_for = grn._fused_grn["ranks"], grn._fused_grn["arguments"]
-    if x.dim() not in ranks or not (is_constant(others) and others == proved_for):
+    if (
+        (rank := x.dim()) not in ranks
+        or (others and not is_constant(others))
+        or others != proved_for
+    ):
         return None
-    weight_name, bias_name, eps, channels_last = ranks[x.dim()]
+    weight_name, bias_name, eps, channels_last = ranks[rank]
     weight, bias = getattr(grn, weight_name), getattr(grn, bias_name) if bias_name else None
     channels = x.shape[-1 if channels_last else 1]
     if _goes_with(weight, x, channels) and (not bias_name or _goes_with(bias, x, channels)):
@@ -173,8 +178,10 @@ def _grn_arguments(grn: Any, x: Tensor, others: tuple[Any, ...]) -> tuple[Any, .
 
 def _goes_with(parameter: Any, x: Tensor, channels: int) -> bool:
     """Whether a parameter suits x. Outside autocast, a wider one would widen the GRN's result."""
-    if not _can_take(parameter) or parameter.device != x.device:
+    if not (type(parameter) in PLAIN or _can_take(parameter)) or parameter.device != x.device:
         return False
-    is_cast = parameter.dtype == torch.float32 and not x.is_meta
-    alike = parameter.dtype == x.dtype or (is_cast and torch.is_autocast_enabled(x.device.type))
-    return alike and may_hold(parameter.numel() == channels)
+    if parameter.dtype != x.dtype:
+        may_be_cast = parameter.dtype == torch.float32 and not x.is_meta
+        if not (may_be_cast and torch.is_autocast_enabled(x.device.type)):
+            return False
+    return may_hold(parameter.numel() == channels)
