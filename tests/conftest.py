@@ -9,20 +9,9 @@ from unittest import mock
 import pytest
 import torch
 from checkout import ROOT, import_without
-from hypothesis import HealthCheck, settings
 
 # Its thread for a GPU aborts a process that exits just after a backward pass: pytorch#38228.
 LET_AUTOGRAD_FINISH = "\nimport time\ntime.sleep(0.1)\n"
-
-# No deadline: an example may be the first to need a kernel, and compile it.
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("seeded")
 
 
 def compile_for(capability):

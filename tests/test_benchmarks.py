@@ -8,12 +8,12 @@ import torch
 
 import numba_gelu_sum
 from _numba_gelu_sum.core import disk_cache
-from benchmarks import __main__ as benchmark
 from benchmarks import blocks, cases, graphs, loops, rescale, routes, segments, waits, weighted
 
 
 @pytest.mark.parametrize("backward", [False, True])
 def test_the_benchmark_measures_and_refuses_a_wrong_result(device, backward, monkeypatch):
+    benchmark = pytest.importorskip("benchmarks.__main__", reason="needs tqdm")
     case = cases.Case("forward", (5, 6, 7), (0, 2), layout="transposed", backward=backward)
     row = benchmark.run_case(case, device, 1e9, with_compile=False)
     bare_sum = {"sum"} if device == "cpu" and not backward else set()

@@ -51,12 +51,14 @@ def test_shell_blocks(line, tmp_path):
     command, python = shlex.split(line, comments=True), tmp_path / "python"
     python.write_text(f'#!/bin/sh\nexec "{sys.executable}" "$@"\n')
     python.chmod(0o700)
-    arguments, printed = {
-        "run": ("", "right"),
-        "test": ("-n0 tests/test_docs.py::test_docstrings", "1 passed"),
-        "bench": (f"--groups small --no-compile --threads 1 --output {tmp_path}/out", "eager"),
+    quick_bench = f"--groups small --no-compile --threads 1 --output {tmp_path}/out"
+    needed, arguments, printed = {
+        "run": ("numba", "", "right"),
+        "test": ("xdist", "-n0 tests/test_docs.py::test_docstrings", "1 passed"),
+        "bench": ("tqdm", quick_bench, "eager"),
     }[command[1]]
-    command += [f"BIN={tmp_path}", "READY=", f"ARGS={arguments}"]
+    pytest.importorskip(needed, reason=f"needs {needed}")
+    command += [f"BIN={tmp_path}", "READY=", "DEV_READY=", f"ARGS={arguments}"]
     assert printed in subprocess.check_output(command, cwd=ROOT, text=True)
 
 

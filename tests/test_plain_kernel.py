@@ -62,7 +62,6 @@ def test_the_wrapper_runs_it_for_the_small_job(python):
 
 
 @pytest.mark.gpu
-@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_the_thin_wrapper(dtype):
     x = 3 * torch.randn(32, 150, 131, dtype=dtype, device="cuda")

@@ -31,7 +31,6 @@ def load_torchscript(path):
     return (getattr(torch.jit, "load", None) or torch.jit._serialization.load)(path)
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("name", LOADERS)
 def test_a_saved_model_runs_and_trains(a, name):
     model = LOADERS[name](SAVED / name).to(a.device)
@@ -53,7 +52,6 @@ def test_pickled_modules(a):
     assert (mean(a).tolist(), kernelbench(a).tolist()) == (10.5, [19, 21, 23])
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("name", ["fx.pt", "traced.pt", "exported.pt2"])
 def test_a_saved_model_with_weights_and_segments_runs_and_trains(a, name):
     model = LOADERS[name](SAVED / f"pools_{name}").to(a.device)
@@ -80,7 +78,6 @@ def test_saved_modules_whose_keepdim_is_an_integer(a):
         assert model(a).tolist() == [31.5]
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("name", LOADERS)
 def test_a_saved_model_that_rescales(device, name):
     scale = 22 if name == "fx.pt" else 1
@@ -98,7 +95,6 @@ def test_saved_groupings_and_a_program_that_scatters(a):
         assert torch.autograd.grad(result.sum(), x)[0].tolist() == [[1] * 3, [2] * 3]
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("name", ["fx.pt", "traced.pt"])
 def test_a_saved_graph_model_with_plain_indices_runs_and_trains(a, name):
     edges = torch.tensor([[2, 2, 0], [0, 1, 1]], device=a.device)

@@ -7,8 +7,7 @@ import struct
 import pytest
 import torch
 from cases import layouts
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from properties import given, settings, st
 
 from _numba_gelu_sum.core import symbolic
 from _numba_gelu_sum.core.layout import ceil_div, floor_power_of_two, strides_like

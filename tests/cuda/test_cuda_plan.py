@@ -13,8 +13,7 @@ from cases import (
     options_for,
     planned_as_large,
 )
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from properties import given, settings, st
 
 from _numba_gelu_sum.core.layout import ITEMSIZE, dense_view, result_shape
 from _numba_gelu_sum.cpu import backend as cpu_backend

@@ -20,8 +20,7 @@ from cases import (
     weighted_tensors,
     weights,
 )
-from hypothesis import assume, given, settings
-from hypothesis import strategies as st
+from properties import assume, given, settings, st
 
 from _numba_gelu_sum.ops import reduce as reduce_op
 from benchmarks.waits import SCENARIOS

@@ -5,8 +5,7 @@ import graph_cases
 import pytest
 import torch
 from cases import DTYPES, tuned
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from properties import given, settings, st
 from segment_cases import (
     LENGTHS,
     assert_right,

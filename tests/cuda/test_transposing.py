@@ -18,8 +18,7 @@ from cases import (
     tuned,
     weights,
 )
-from hypothesis import example, given, settings
-from hypothesis import strategies as st
+from properties import example, given, settings, st
 
 from _numba_gelu_sum.core.layout import ITEMSIZE, View, dense_strides, dense_view
 from _numba_gelu_sum.ops import reduce as reduce_op

@@ -8,8 +8,6 @@ import torch
 
 from numba_gelu_sum import GeluSum, explain, gelu_mean, gelu_segment_sum, gelu_sum
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
 
 def freed(a):
     x = a.clone()

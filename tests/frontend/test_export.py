@@ -182,7 +182,6 @@ def test_the_limits_survive_lowering(request, route):
     torch.testing.assert_close([*got], wanted, equal_nan=True)
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 @pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="needs TorchScript")
 def test_a_traced_model_reaches_onnx_as_the_docs_say(through_onnx):
     model, example = nn.Sequential(nn.Linear(3, 4), GeluMean(1)).eval(), (torch.randn(2, 5, 3),)

@@ -109,7 +109,6 @@ def test_fx_records_whole_calls_and_names_no_private_module(device, name):
         model.assert_right(each, model.inputs(2, device))
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 @pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="needs TorchScript")
 @pytest.mark.parametrize("name", ON_TENSORS)
 def test_a_torchscript_trace_is_saved_and_takes_other_sizes(device, name):

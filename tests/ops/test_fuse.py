@@ -16,8 +16,6 @@ from torch import nn
 
 from numba_gelu_sum import GeluGRN, fuse_grn, unfuse_grn
 
-pytestmark = pytest.mark.filterwarnings("error:fuse_grn")
-
 
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_is_fused_and_right(device, form):

@@ -13,7 +13,6 @@ from torch.utils.checkpoint import checkpoint
 from numba_gelu_sum import fuse_grn, unfuse_grn
 
 pytestmark = [
-    pytest.mark.filterwarnings("error:fuse_grn"),
     pytest.mark.usefixtures("fresh_compiler"),
 ]
 DEPTHS, WIDTHS = [1, 2, 1, 1], [4, 8, 8, 16]
@@ -182,7 +181,6 @@ class Scriptable(nn.Module):
         return x + self.gamma * x * norm / norm.mean(-1, True)
 
 
-@pytest.mark.filterwarnings("ignore")
 def test_torchscript():
     (fused, plain), x = pair(Block(Scriptable()).double()), torch.randn(IMAGE).double()
     torch.testing.assert_close(torch.jit.trace(fused, x)(2 * x), plain(2 * x))

@@ -13,8 +13,7 @@ from cases import (
     planned_as_large,
     strided_tensor,
 )
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from properties import given, settings, st
 
 from numba_gelu_sum import explain, gelu_mean, gelu_sum
 

@@ -19,8 +19,7 @@ from cases import (
     tuning,
     views_of,
 )
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from properties import given, settings, st
 from rescale_cases import (
     assert_right,
     assert_same_step,

@@ -89,8 +89,9 @@ def test_a_compiled_step_takes_four_passes_too(block, x):
     def record(graph, example):
         steps = graph.graph.find_nodes(op="call_function", target=OPS.gelu_rescale_step.default)
         seen.extend(step.args[5] for step in steps)
-        return graph
+        return make_boxed_func(graph)
 
+    from functorch.compile import make_boxed_func
     from torch._dynamo.backends.common import aot_autograd
 
     compiled = torch.compile(block, backend=aot_autograd(fw_compiler=record), fullgraph=True)

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 import torch
 from cases import DTYPES, PlanningBackend, cuda_plan
-from hypothesis import given
-from hypothesis import strategies as st
+from properties import given, st
 from segment_cases import (
     LENGTHS,
     assert_right,

@@ -22,8 +22,7 @@ from cases import (
     weighted_tensors,
     weights,
 )
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from properties import given, settings, st
 
 from _numba_gelu_sum.core import program
 from _numba_gelu_sum.core.layout import dense_view, result_shape

@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
-from hypothesis import strategies as st
+from properties import st
 
 import numba_gelu_sum  # noqa: F401 (registers the operators)
 from _numba_gelu_sum.core.layout import dense_view, result_shape

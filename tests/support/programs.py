@@ -3,7 +3,6 @@
 import importlib.util
 import io
 import tempfile
-import warnings
 from pathlib import Path
 
 import pytest
@@ -99,6 +98,5 @@ def _onnx(model, example, names, **options):
 
 def make(maker, function, example, open_axes=None):
     """`open_axes` lists, for each input, the axes whose sizes may change."""
-    with warnings.catch_warnings(action="ignore"):  # TorchScript warns of every check of a size
-        program = maker(Calls(function).eval(), tuple(example), open_axes)
+    program = maker(Calls(function).eval(), tuple(example), open_axes)
     return lambda *given: tree_leaves(program(*given))

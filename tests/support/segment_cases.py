@@ -4,7 +4,7 @@ import itertools
 
 import torch
 from cases import layouts, strided_tensor
-from hypothesis import strategies as st
+from properties import st
 
 from benchmarks import reference
 from numba_gelu_sum import gelu_segment_mean, gelu_segment_sum
