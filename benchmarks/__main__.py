@@ -252,7 +252,7 @@ def main() -> None:
                 report["cases"].append(row)
                 print(summary(row, device), flush=True)
         if wanted("loops"):
-            for row in loops.measure(device, options.seed):
+            for row in loops.measure(device, options.seed, with_compile):
                 report["cases"].append(row | {"threads": thread_counts[-1]})
                 print(loops.summary(row), flush=True)
         if device == "cuda" and wanted("check"):

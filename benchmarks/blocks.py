@@ -83,7 +83,7 @@ def run(name: str, shape: tuple[int, ...], hidden: int, device: str) -> Iterator
         }
         if not all(map(agrees, calls["ours"]()[:2], calls["eager"]())):
             raise ArithmeticError(f"the fused {name} block disagrees with the plain one")
-        results = timing.measure(calls, device, 5, device_time=False)
+        results = timing.measure(calls, device, 15)
         yield {"group": "blocks", "name": name, "part": part, "results": results}
 
 

@@ -3,7 +3,7 @@
 The steps run in bursts. Eager runs a burst once untimed, so that the allocator and cuDNN know its
 sizes. Then we run it, on `new` sizes, and eager does. Last we run a burst whose sizes are
 `repeated`: fresh tensors, in the last few of those sizes. Where eager adds with atomics, it
-also runs as `deterministic`, which repeats its bits as we do.
+also runs as `deterministic`, which repeats its bits as we do. The README's loop is also compiled.
 """
 
 import collections
@@ -38,15 +38,20 @@ class Loop(NamedTuple):
     bursts: int = 20
     burst: int = 128
     has_atomics: bool = False
+    compiled: Callable[..., Any] | None = None
+    # cuDNN takes seconds to plan for an image's size, so few are drawn, and the loop goes round
+    # them. Each is still new to us, because a lap has more layouts than we remember.
+    laps: int = 1
 
 
-def measure(device: str, seed: int) -> Iterator[dict[str, Any]]:
-    rng = random.Random(seed)
+def measure(device: str, seed: int, with_compile: bool = False) -> Iterator[dict[str, Any]]:
     for loop in _loops(device):
+        if with_compile and device == "cuda" and loop.name.startswith("masked"):
+            loop = loop._replace(compiled=torch.compile(loop.eager, dynamic=True))
         steps = loop.bursts * loop.burst
-        sizes = rng.sample([*itertools.product(*loop.ranges)], 2 * steps)
-        yield _run(loop, sizes[:steps], device, backward=False)
-        yield _run(loop, sizes[steps:], device, backward=True)
+        sizes = random.Random(seed).sample([*itertools.product(*loop.ranges)], 2 * steps)
+        yield _run(loop, sizes[:steps] * loop.laps, device, backward=False)
+        yield _run(loop, sizes[steps:] * loop.laps, device, backward=True)
 
 
 def summary(row: dict[str, Any]) -> str:
@@ -90,7 +95,8 @@ def _loops(device: str) -> Iterator[Loop]:
         fuse_grn(fused := copy.deepcopy(plain))
         sides, image = (range(96, 385),) * 2, functools.partial(torch.randn, 1, 3)
         name = f"ConvNeXt V2 nano of {library}, one image"
-        yield Loop(name, sides, lambda *sides, image=image: (image(*sides),), fused, plain, 24, 1)
+        loop = Loop(name, sides, lambda *sides, image=image: (image(*sides),), fused, plain)
+        yield loop._replace(bursts=16, burst=1, laps=6)
 
 
 def _mini_batches(device: str) -> Iterator[Loop]:
@@ -139,6 +145,8 @@ def _run(loop: Loop, sizes: Sequence[Any], device: str, backward: bool) -> dict[
             burst = prepared(new := sizes[start : start + loop.burst])
             times["new"].append(_time(ours, burst))
             times["eager"].append(_time(eager, burst))
+            if loop.compiled:
+                times["compile"].append(_time(_step(loop.compiled, backward), burst))
             if loop.has_atomics:
                 with timing.deterministic():
                     times["deterministic"].append(min(_time(eager, burst) for _ in range(2)))

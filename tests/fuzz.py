@@ -14,6 +14,7 @@ import random
 import sys
 import time
 import traceback
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 
 import graph_cases
@@ -257,6 +258,7 @@ def failure(seed, device, quick):
 
 
 def work(options, worker):
+    warnings.simplefilter("ignore")  # TorchScript warns of every check of a size.
     """Every `jobs`th seed, until the time is up. Returns the numbers of cases and of failures."""
     torch.set_num_threads(2)
     deadline, cases, failures = time.monotonic() + options.seconds, 0, 0

@@ -5,8 +5,10 @@ The files in saved/ are never rewritten. Those named pools_* are from commit 839
 and graph_* are from 91f86c0, under 2.13. The former hold a GeluGRN whose parameters are 1, or a
 fused model of transformers 5.27 beside an input and its unfused result. The latter have the edges
 0 -> 2, 1 -> 2 and 1 -> 0. integer_keepdim.pt is from 839b412: GeluSum(1, 1) and GeluMean(0, 0), as
-modules and as a torch.fx graph. The others are from 318414c, under 2.11: Linear (x + 1),
-GeluMean((0,), True, approximate="tanh") and GeluSum(1).
+modules and as a torch.fx graph. Those named fused_* are from 0.4.0, under 2.13: a fused Sequential
+beside an input and its unfused result, and a graph of gelu_grn and then gelu_rescale by the mean.
+The others are from 318414c, under 2.11: Linear (x + 1), GeluMean((0,), True, approximate="tanh")
+and GeluSum(1).
 """
 
 import pickle
@@ -14,8 +16,9 @@ import pickle
 import pytest
 import torch
 from checkout import ROOT
+from grn_sites import fused_calls
 
-from numba_gelu_sum import gelu_scatter_sum
+from numba_gelu_sum import gelu_scatter_sum, unfuse_grn
 
 SAVED = ROOT / "tests" / "saved"
 LOADERS = {
@@ -118,3 +121,18 @@ def test_a_saved_model_of_transformers_that_was_fused(device):
     torch.testing.assert_close(result.float().cpu(), unfused, rtol=1e-4, atol=1e-4)
     result.sum().backward()
     assert model.get_parameter("encoder.stages.0.layers.0.grn.weight").grad.any()
+
+
+def test_a_saved_model_stays_fused_and_can_be_unfused(device):
+    model, x, unfused = (one.to(device) for one in LOADERS["model.pt"](SAVED / "fused_model.pt"))
+    with fused_calls() as calls:
+        torch.testing.assert_close(model(x), unfused)
+        assert unfuse_grn(model) == [""]
+        torch.testing.assert_close(model(x), unfused)
+    assert calls.call_count == 1
+
+
+def test_a_saved_graph_of_grn_and_rescaling(device):
+    x = torch.tensor([9.0, 12], device=device)[None, :, None].expand(1, 2, 3)
+    result = LOADERS["fx.pt"](SAVED / "fused_fx.pt").to(device)(x)
+    torch.testing.assert_close(result, 21 * (2 * x + 1))

@@ -12,9 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from numba_gelu_sum import fuse_grn, unfuse_grn
 
-pytestmark = [
-    pytest.mark.usefixtures("fresh_compiler"),
-]
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 DEPTHS, WIDTHS = [1, 2, 1, 1], [4, 8, 8, 16]
 
 
