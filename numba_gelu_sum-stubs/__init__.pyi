@@ -1,6 +1,7 @@
 # Type checkers read no installed lone module, so its types are here. A test keeps the two in step.
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import (
     Any,
     Generic,
@@ -78,7 +79,11 @@ class _ScatterOptions(_Common[Tensor], total=False):
 class _ScatterMeanOptions(_ScatterOptions, total=False):
     empty: float
 
+@dataclass(eq=False, repr=False)
 class Grouping:
+    _index: Tensor
+    _order: Tensor
+    _offsets: Tensor
     @property
     def size(self) -> int: ...
     @property
