@@ -1,6 +1,5 @@
 """Write the tables and the chart of the docs from the stored runs."""
 
-import itertools
 import re
 import statistics
 from collections.abc import Callable, Iterable
@@ -23,6 +22,8 @@ _GROUPS = {
     "random weighted": "Random weighted",
 }
 _CONTENDERS = "eager", "`torch.compile`", "ours", "ours, compiled"
+# These say nothing that a listed case does not. The stored runs have them.
+_UNLISTED = "small sum", "a masked sum", "100 numbers", "`out=`", "under `with"
 _LARGE = 40  # microseconds of floor, which leaves out what a cache could hold
 
 
@@ -41,24 +42,21 @@ def cost(milliseconds: float, mebibytes: float) -> str:
 
 
 def headline(gpu: Row) -> str:
-    rows = (
+    def in_microseconds(label: str, rows: list[Row], ours: str) -> list[str]:
+        names = "eager", "compile", ours
+        cells = (" / ".join(f"{figure(row, n, 'wall'):.0f}" for row in rows) for n in names)
+        return [label, *(f"{cell} µs" for cell in cells), ""]
+
+    large = (
         [job, *(cost(*each[n]) if n in each else "" for n in ("eager", "compile", "ours", "both"))]
         for job, each in stored.headline(gpu).items()
     )
-    title = f"{gpu['device'].split()[1]}, release {gpu['versions']['numba_gelu_sum']}"
-    return table([title, *_CONTENDERS], rows)
-
-
-def small_headline(gpu: Row) -> str:
-    (tiny,) = select(gpu, "small", backward=False)
-    ours, eager, compiled = (figure(tiny, n, "wall") for n in ("ours", "eager", "compile"))
     padded = [row for row in select(gpu, "loops") if row["name"].startswith("masked")]
-    forward, training = (1 / gain for gain in gains(padded, "eager", "wall", of="new"))
-    return (
-        f"On an {gpu['device'].split()[1]}, the (4, 14, 40) job takes {ours:.0f} µs, against "
-        f"{eager:.0f} eager and {compiled:.0f} compiled.\nA masked mean on ever new sizes "
-        f"takes {forward:.2f} of eager's time, and {training:.2f} in training.\n"
-    )
+    small = [
+        in_microseconds("A masked mean on new sizes, forward / training", padded, "new"),
+        in_microseconds("gelu_sum of (4, 14, 40)", select(gpu, "small", backward=False), "ours"),
+    ]
+    return table([f"On an {gpu['device'].split()[1]}", *_CONTENDERS], [*large, *small])
 
 
 def check(gpu: Row) -> str:
@@ -72,12 +70,11 @@ def check(gpu: Row) -> str:
     )
 
 
-def machines(runs: dict[str, Row]) -> str:
+def machines(*runs: Row) -> str:
     return "".join(
-        f"- `{name}`, of {run['versions']['numba_gelu_sum']}: {run['device']}, "
-        f"{run['threads']} cores, copying {run['copy_rate'] / 1e9:,.0f} GB/s; "
-        f"PyTorch {run['versions']['torch']}; seed {run['seed']}.\n"
-        for name, run in runs.items()
+        f"- {run['device']}, {run['threads']} host cores, copying {run['copy_rate'] / 1e9:,.0f} "
+        f"GB/s; PyTorch {run['versions']['torch']}; seed {run['seed']}.\n"
+        for run in runs
     )
 
 
@@ -91,7 +88,7 @@ def steps(gpu: Row) -> str:
             f"{row['library']}, batch {row['batch']}",
             *cells(row, ("eager", "compile", "ours", "both"), "wall ms"),
         ]
-        for row in select(gpu, "convnext")
+        for row in select(gpu, "convnext", batch=128)
     )
     examples = (
         [
@@ -100,35 +97,45 @@ def steps(gpu: Row) -> str:
         ]
         for row in select(gpu, "examples")
     )
-    return table(["ms; peak MiB", *_CONTENDERS], [*nets, *examples])
+    (timm,) = select(gpu, "convnext", library="timm", batch=128)
+    kernels = (figure(timm, name, "ms") for name in ("eager", "compile", "ours", "both"))
+    return table(["ms; peak MiB", *_CONTENDERS], [*nets, *examples]) + (
+        "\nThe first row's kernels alone take {:.0f}, {:.0f}, {:.0f} and {:.0f} ms. ".format(
+            *kernels
+        )
+        + "This host cannot launch them that fast.\n"
+    )
 
 
 def other_blocks(gpu: Row) -> str:
-    def gain(name: str, part: str) -> float:
-        return gains(select(gpu, "blocks", name=name, part=part), "eager", "wall")[0]
+    def gain(name: str, part: str) -> str:
+        rows = select(gpu, "blocks", name=name, part=part)
+        return " / ".join(f"{gains(rows, 'eager', clock)[0]:.2f}" for clock in ("device", "wall"))
 
     (fusing,) = select(gpu, "fusing")
     parts = "GELU and GRN", "block"
-    lines = ([name, *(f"{gain(name, part):.2f}" for part in parts)] for name in ("1-D", "3-D"))
-    return table(["Training in bfloat16, over eager", *parts], lines) + (
+    lines = ([name, *(gain(name, part) for part in parts)] for name in ("1-D", "3-D"))
+    return table(["Gain over eager, device / wall", *parts], lines) + (
         f"\n`fuse_grn` itself takes {fusing['seconds']:.1f} s on ConvNeXt V2 tiny.\n"
     )
 
 
 def large(gpu: Row) -> str:
-    lines = []
-    for (group, label), single in itertools.product(_GROUPS.items(), (True, False)):
+    def cells(group: str, single: bool) -> list[str]:
         rows = [row for row in select(gpu, group) if (row["dtype"] == "float32") == single]
         rows = [row for row in rows if row["floor"] > _LARGE and row.get("all_peers", True)]
         floors = spread([figure(row, "ours") / row["floor"] for row in rows], max)
-        overs = (spread(gains(rows, peer)) for peer in ("eager", "compile"))
-        lines.append([f"{label}, {'float32' if single else 'half'}", floors, *overs])
+        return [floors, *(spread(gains(rows, peer)) for peer in ("eager", "compile"))]
+
+    lines = ([label, *cells(group, True), *cells(group, False)] for group, label in _GROUPS.items())
+    overs = "over eager", "over compile"
+    header = "", "float32: times the floor", *overs, "half: times the floor", *overs
     dense = select(gpu, "forward", "awkward")
     ours, compiled, eager = (
         max(figure(row, name, "extra_bytes") for row in dense if name in row["results"]) / 2**20
         for name in ("ours", "compile", "eager")
     )
-    return table(["", "times the floor", "over eager", "over compile"], lines) + (
+    return table(header, lines) + (
         "\nWhen `torch.compile` is given our polynomial, dense bfloat16 sums still gain "
         f"{spread(gains(dense, 'polynomial'))}.\nDense calls took at most {ours:.0f} MiB of "
         f"temporary memory, against {compiled:.1f} compiled and {eager:,.0f} eager.\n"
@@ -160,7 +167,8 @@ def graphs(gpu: Row) -> str:
 
 def small(gpu: Row) -> str:
     (step,) = select(gpu, "small", backward=True)
-    rows = [(row["route"], row["ours"], row["eager"]) for row in gpu["routes"]]
+    shown = (row for row in gpu["routes"] if not row["route"].startswith(_UNLISTED))
+    rows = [(row["route"], row["ours"], row["eager"]) for row in shown]
     rows.append(
         ("a lone training call", figure(step, "ours", "wall"), figure(step, "eager", "wall"))
     )
@@ -176,23 +184,25 @@ def small(gpu: Row) -> str:
 
 
 def loops(gpu: Row, cpu: Row) -> str:
-    def line(run: Row, name: str) -> list[str]:
+    def shares(run: Row, name: str) -> list[str]:
         rows = select(run, "loops", name=name)
-        shares = (
-            " / ".join(f"{gain:.2f}" for gain in gains(rows, sizes, "wall", of="eager"))
-            for sizes in ("new", "repeated", "deterministic")
-        )
-        eager = " / ".join(f"{figure(row, 'eager', 'wall'):,.0f}" for row in rows)
-        return [f"{'GPU' if run is gpu else 'CPU'}: {name}", *shares, eager]
+        each = (gains(rows, sizes, "wall", of="eager") for sizes in ("new", "repeated"))
+        return [" / ".join(f"{share:.2f}" for share in pair) for pair in each]
 
     lines = (
-        line(run, row["name"]) for run in (gpu, cpu) for row in select(run, "loops", backward=False)
+        [f"{device}: {row['name']}", *shares(run, row["name"])]
+        for device, run in (("GPU", gpu), ("CPU", cpu))
+        for row in select(run, "loops", backward=False)
+        if not row["name"].startswith(_UNLISTED)
     )
-    header = "Forward / training", "new sizes", "repeated sizes", "deterministic eager", "eager, µs"
-    return table(header, lines)
+    repeatable = gains(select(gpu, "loops"), "deterministic", "wall", of="new")
+    return table(["Forward / training", "new sizes", "repeated sizes"], lines) + (
+        "\nIf eager must repeat its bits, as we do, its segments and graphs on the GPU take "
+        f"{min(repeatable):.1f} to {max(repeatable):.1f} times as long as ours.\n"
+    )
 
 
-def on_the_cpu(cpu: Row, host: Row) -> str:
+def on_the_cpu(cpu: Row) -> str:
     counts = sorted({row["threads"] for row in cpu["cases"]})
 
     def line(label: str, *groups: str, **wanted: object) -> list[str]:
@@ -214,7 +224,7 @@ def on_the_cpu(cpu: Row, host: Row) -> str:
         line("Random dense", "random"),
     ]
     overs = (f"over eager, {count} thread{'s' * (count > 1)}" for count in counts)
-    (tiny,) = select(host, "small", backward=False, threads=host["threads"])
+    (tiny,) = select(cpu, "small", backward=False, threads=counts[-1])
     ours, eager, compiled = (figure(tiny, n, "wall") for n in ("ours", "eager", "compile"))
     return table(["", *overs, f"over compile, {counts[-1]}"], lines) + (
         f"\nThe (4, 14, 40) job takes {ours:.0f} µs, against {eager:.0f} eager and "
@@ -237,19 +247,18 @@ def waits(gpu: Row, cpu: Row) -> str:
 
 
 def rendered(page: str) -> str:
-    runs = {name: stored.run(name) for name in ("gpu", "cpu", "gpu_host", "cpu_host")}
-    gpu, cpu, gpu_host, cpu_host = runs.values()
+    gpu, cpu = stored.run("gpu"), stored.run("cpu")
     blocks = {
-        "headline": f"{headline(gpu)}\n{small_headline(gpu_host)}",
-        "machines": machines(runs),
+        "headline": headline(gpu),
+        "machines": machines(gpu, cpu),
         "steps": steps(gpu),
-        "blocks": other_blocks(gpu_host),
-        "large": large(gpu) + check(gpu_host),
+        "blocks": other_blocks(gpu),
+        "large": large(gpu) + check(gpu),
         "graphs": graphs(gpu),
-        "loops": loops(gpu_host, cpu_host),
-        "small": small(gpu_host),
-        "cpu": on_the_cpu(cpu, cpu_host),
-        "waits": waits(gpu_host, cpu_host),
+        "loops": loops(gpu, cpu),
+        "small": small(gpu),
+        "cpu": on_the_cpu(cpu),
+        "waits": waits(gpu, cpu),
     }
     text = (ROOT / page).read_text(encoding="utf-8")
     return _BLOCK.sub(lambda match: match[1] + blocks[match[2]] + match[3], text)

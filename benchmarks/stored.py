@@ -10,7 +10,6 @@ _COMPILED = "compile", "autotune", "compile wide"
 
 
 def run(name: str) -> Row:
-    """`gpu_host` and `cpu_host` have the groups whose time is the host's, such as small calls."""
     return json.loads((Path(__file__).parent / "results" / f"{name}.json").read_text())
 
 

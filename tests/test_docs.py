@@ -73,7 +73,7 @@ def test_links(page):
 
 
 def test_the_manual_is_short_and_names_everything():
-    assert sum(len(text.split()) for text in PAGES.values()) <= 9000
+    assert sum(len(text.split()) for text in PAGES.values()) <= 8300
     assert all(name in PAGES["docs/api.md"] for name in numba_gelu_sum.__all__)
 
 
