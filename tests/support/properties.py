@@ -1,5 +1,6 @@
 """Hypothesis, seeded. Without it the property tests skip, and the rest of their files still run."""
 
+import functools
 from unittest.mock import MagicMock
 
 import pytest
@@ -11,7 +12,13 @@ except ModuleNotFoundError:
     assume = st = MagicMock()
 
     def given(*args, **kwargs):
-        return pytest.mark.skip(reason="needs hypothesis")
+        """The mark skips a test, and the call skips one that defines its property inside."""
+
+        def skip(*args, **kwargs):
+            pytest.skip("needs hypothesis")
+
+        mark = pytest.mark.skip(reason="needs hypothesis")
+        return lambda function: mark(functools.wraps(function)(skip))
 
     example = settings = given
 else:
