@@ -350,7 +350,7 @@ def pass_jobs(views: Mapping[str, View], options: PassOptions, fuses: Fuses) -> 
     both = first._replace(terms=terms._replace(also_summed=term), second_offset=second_offset)
     if fuses(both):
         return [both]
-    alone = {Role.X: views["grad_rescaled"], Role.OUT: second}
+    alone = {Role.X: views["grad_rescaled"], Role.OUT: broadcast(second, rank)}
     return [first, jobs.reduction(alone, jobs.bare_sum(dtype), options.dim, 1)]
 
 

@@ -263,6 +263,15 @@ def test_a_gpu_reads_x_once_for_both_sums(shape, dim):
     assert all(one.operands[0].array != "outer" for one in backend.launches)
 
 
+def test_a_shifts_gradient_sums_an_image_as_one_axis():
+    """Over two axes, a small input would compile one more kernel on a GPU."""
+    x = torch.empty(2, 5, 7, 8)
+    views = views_of(x=x, grad_rescaled=x, out=torch.empty(2, 2, 1, 1, 8))
+    options = rescale.PassOptions(rescale.SHIFT_GRAD, (1, 2), "none")
+    jobs = rescale.pass_jobs(views, options, lambda job: False)
+    assert [[axis.size for axis in job.reduced] for job in jobs] == [[35], [35]]
+
+
 @pytest.mark.parametrize(
     ("returned", "error", "message"),
     [
