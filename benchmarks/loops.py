@@ -38,7 +38,7 @@ class Loop(NamedTuple):
     bursts: int = 20
     burst: int = 128
     has_atomics: bool = False
-    compiled: Callable[..., Any] | None = None
+    has_compiled_peer: bool = False
     # cuDNN takes seconds to plan for an image's size, so few are drawn, and the loop goes round
     # them. Each is still new to us, because a lap has more layouts than we remember.
     laps: int = 1
@@ -46,12 +46,12 @@ class Loop(NamedTuple):
 
 def measure(device: str, seed: int, with_compile: bool = False) -> Iterator[dict[str, Any]]:
     for loop in _loops(device):
-        if with_compile and device == "cuda" and loop.name.startswith("masked"):
-            loop = loop._replace(compiled=torch.compile(loop.eager, dynamic=True))
+        has_peer = with_compile and loop.has_compiled_peer
+        compiled = torch.compile(loop.eager, dynamic=True) if has_peer else None
         steps = loop.bursts * loop.burst
         sizes = random.Random(seed).sample([*itertools.product(*loop.ranges)], 2 * steps)
-        yield _run(loop, sizes[:steps] * loop.laps, device, backward=False)
-        yield _run(loop, sizes[steps:] * loop.laps, device, backward=True)
+        yield _run(loop, compiled, sizes[:steps] * loop.laps, device, backward=False)
+        yield _run(loop, compiled, sizes[steps:] * loop.laps, device, backward=True)
 
 
 def summary(row: dict[str, Any]) -> str:
@@ -80,6 +80,7 @@ def _loops(device: str) -> Iterator[Loop]:
             inputs,
             lambda x, mask: gelu_mean(x, 1, weight=mask),
             lambda x, mask: (F.gelu(x) * mask).sum(1) / mask.sum(1),
+            has_compiled_peer=device == "cuda",
         )
 
     yield dense("small sum of", range(2, 50), range(5, 120), 4)
@@ -128,7 +129,9 @@ def _shape(batches: range, lengths: range, width: int) -> str:
     return f"({batches[0]}..{batches[-1]}, {lengths[0]}..{lengths[-1]}, {width})"
 
 
-def _run(loop: Loop, sizes: Sequence[Any], device: str, backward: bool) -> dict[str, Any]:
+def _run(
+    loop: Loop, compiled: Any, sizes: Sequence[Any], device: str, backward: bool
+) -> dict[str, Any]:
     ours, eager = (_step(function, backward) for function in (loop.ours, loop.eager))
     times: dict[str, list[float]] = collections.defaultdict(list)
 
@@ -145,8 +148,8 @@ def _run(loop: Loop, sizes: Sequence[Any], device: str, backward: bool) -> dict[
             burst = prepared(new := sizes[start : start + loop.burst])
             times["new"].append(_time(ours, burst))
             times["eager"].append(_time(eager, burst))
-            if loop.compiled:
-                times["compile"].append(_time(_step(loop.compiled, backward), burst))
+            if compiled:
+                times["compile"].append(_time(_step(compiled, backward), burst))
             if loop.has_atomics:
                 with timing.deterministic():
                     times["deterministic"].append(min(_time(eager, burst) for _ in range(2)))

@@ -258,8 +258,8 @@ def failure(seed, device, quick):
 
 
 def work(options, worker):
-    warnings.simplefilter("ignore")  # TorchScript warns of every check of a size.
     """Every `jobs`th seed, until the time is up. Returns the numbers of cases and of failures."""
+    warnings.simplefilter("ignore")  # TorchScript warns of every check of a size.
     torch.set_num_threads(2)
     deadline, cases, failures = time.monotonic() + options.seconds, 0, 0
     seeds = itertools.islice(itertools.count(options.seed), worker, options.cases, options.jobs)

@@ -61,7 +61,7 @@ X_GRAD_VIA_MEAN, X_GRAD_VIA_NORM = str(Term.X_GRAD_VIA_MEAN), str(Term.X_GRAD_VI
 RESPONSE, RESPONSE_GRAD, GRN = str(Term.RESPONSE), "response grad", "grn"
 _WITH_EPS = RESPONSE, RESPONSE_GRAD, GRN
 _STACKED = SHIFT_GRAD, RESPONSE_GRAD  # These give two gradients, stacked on a new axis 0.
-# These passes give a result of x's shape. The others sum over `dim`.
+# These passes give a result of x's shape. The others, but for RESPONSE_GRAD, sum over `dim`.
 _LIKE_X = [RESCALED, X_GRAD_VIA_MEAN, X_GRAD_VIA_NORM, RESPONSE, GRN]
 _ROLES = {
     "grad_rescaled": Role.GRAD_OUTPUT,  # the gradient of the rescaled result
@@ -386,10 +386,8 @@ def _response_grad_jobs(views: Mapping[str, View], options: PassOptions) -> list
     squares, (grad_squares, grad_weight) = views["x"], _unstacked(views["out"])
     scratch, dtype = Scratch(squares, squares.dtype), working_dtype(squares, views.values())
     roles, mean_norm = _response_operands(squares, views["scale"], options, scratch)
-    roles[Role.GRAD_OUTPUT], through_mean = (
-        views["grad_rescaled"],
-        scratch.take(roles[Role.NORM].shape),
-    )
+    roles[Role.GRAD_OUTPUT] = views["grad_rescaled"]
+    through_mean = scratch.take(roles[Role.NORM].shape)
     products = {Role.X: grad_weight, Role.OUT: through_mean, Role.SCALE: roles[Role.SCALE]}
     channels, approximate = [options.channel_axis(len(squares.shape))], options.approximate
 
