@@ -100,10 +100,7 @@ def steps(gpu: Row) -> str:
     (timm,) = select(gpu, "convnext", library="timm", batch=128)
     kernels = (figure(timm, name, "ms") for name in ("eager", "compile", "ours", "both"))
     return table(["ms; peak MiB", *_CONTENDERS], [*nets, *examples]) + (
-        "\nThe first row's kernels alone take {:.0f}, {:.0f}, {:.0f} and {:.0f} ms. ".format(
-            *kernels
-        )
-        + "This host cannot launch them that fast.\n"
+        "\nThe first row's kernels take {:.0f}, {:.0f}, {:.0f} and {:.0f} ms.\n".format(*kernels)
     )
 
 
